@@ -22,8 +22,8 @@ test: tools $(TEST_PREREQS)
 
 # Clippy type-checks every target, so it stands in for `cargo check` with all features.
 lint: tools
-	cargo fmt --check
-	cargo clippy --locked --all-targets --all-features -- -D warnings
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
 	cargo check --locked
 	git grep -lzE '^#(!.*\b(ba)?sh\b| shellcheck shell=)' -- ':!*.md' ':!*.rs' | xargs -0 target/tools/bin/shellcheck
 

@@ -37,7 +37,7 @@ pub fn proxy_header(input: &[u8]) {
 pub fn config(input: &[u8]) {
     let origin = Origin::File(in_a_file("input", input));
     match Config::load(&origin, &mut Files::default()) {
-        Ok(config) => config.cautions().for_each(assert_inert),
+        Ok(config) => config.all_warnings().for_each(assert_inert),
         Err(error) => assert_inert(error),
     }
 }

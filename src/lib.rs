@@ -7,8 +7,10 @@
 
 mod admin;
 mod app;
+mod audit;
 mod cli;
 mod config;
+mod distribution;
 mod doctor;
 mod etcd;
 mod files;
@@ -23,11 +25,13 @@ mod proxy;
 mod relay;
 mod route;
 mod socket;
+mod sockets;
 mod telemetry;
 mod text;
 #[cfg(any(test, feature = "unstable-internals"))]
 #[doc(hidden)]
 pub mod unstable;
+mod vips;
 mod wire;
 mod yaml;
 

@@ -9,7 +9,9 @@ use futures_util::FutureExt;
 use crate::config::RecordSink;
 use crate::etcd::san::{self, Names};
 use crate::pki::{Host, Sans};
-use crate::telemetry::{Basis, Check, CheckName, Direction, Facts, Meter, Outcome, Path};
+use crate::telemetry::{
+    Basis, Check, CheckName, ConnectionFields, Direction, Meter, Outcome, Path,
+};
 use crate::telemetry::{Telemetry, Verdict};
 use crate::wire::{HelloReader, Protocol};
 
@@ -64,7 +66,7 @@ impl Recorder {
 
     /// What the relay's thread does for one connection's `open` and `close` records.
     pub fn account(&self, address: SocketAddr, sni: &str) {
-        let facts = Facts {
+        let facts = ConnectionFields {
             client: Some(address),
             from_vip: Some(false),
             destination: Some(address),
@@ -73,7 +75,7 @@ impl Recorder {
             tls: Some(true),
             sni: Some(sni.to_owned()),
             alpn: Some(vec!["h2".to_owned()]),
-            ..Facts::default()
+            ..ConnectionFields::default()
         };
         let connection = self.telemetry.begin(&self.meter, facts);
         connection.add_check(Check {

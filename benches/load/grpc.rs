@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::io::{BufReader, Read, Write};
 use std::os::fd::{AsRawFd, RawFd};
 
-use crate::lab::TlsStream;
+use lab::TlsStream;
 
 const DATA: u8 = 0;
 const HEADERS: u8 = 1;

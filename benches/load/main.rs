@@ -5,8 +5,6 @@
 mod catalog;
 mod contender;
 mod grpc;
-#[path = "../../tests/lab/mod.rs"]
-mod lab;
 mod loads;
 mod meter;
 mod relay;
@@ -111,7 +109,7 @@ fn as_a_test(arguments: &[String]) {
 }
 
 fn short_form(lab: &lab::Lab) {
-    let rig = Rig::new(lab, lab::SOURCEPIN.into(), Sizes::SHORT);
+    let rig = Rig::new(lab, lab::binary().into(), Sizes::SHORT);
     let mut results = Results::new(&rig);
     let out = lab.path("results.json");
     for load in LOADS {

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use crate::contender::Contender;
-use crate::lab::{self, Cert, Host, Process, Run, tool};
 use crate::rig::{CLIENT_NAME, Rig};
+use lab::{Cert, Host, Process, Run, tool};
 
 pub const PORT: u16 = 12379;
 /// The peers size their tables by this, so it is only a little over what the loads need.

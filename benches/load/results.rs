@@ -11,9 +11,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::catalog::{Figures, Load};
 use crate::contender::Contender;
-use crate::lab::{Run, Version, tool};
 use crate::meter;
 use crate::rig::Rig;
+use lab::{Run, Version, tool};
 
 #[derive(Serialize, Deserialize)]
 pub struct Results {

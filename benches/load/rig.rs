@@ -6,9 +6,9 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use crate::contender::Contender;
-use crate::lab::{self, Ca, Cert, CertSpec, Host, KeyType, Lab, TlsClient};
 use crate::meter::Cores;
 use crate::results;
+use lab::{Ca, Cert, CertSpec, Host, KeyType, Lab, TlsClient};
 
 /// The one address of the host on which the relays are measured.
 pub const ADDRESS: &str = "10.0.0.1";

@@ -9,23 +9,23 @@ use tokio::sync::watch;
 
 use crate::config::Config;
 use crate::node::PinState;
-use crate::proxy::Door;
+use crate::proxy::Frontend;
 use crate::telemetry::{Telemetry, lock};
 
 const DRAINING: &str = "shutting down";
 
-pub(crate) struct Board {
+pub(crate) struct AdminState {
     pub(super) telemetry: Arc<Telemetry>,
     pub(super) config: watch::Receiver<Arc<Config>>,
     pub(super) pins: watch::Receiver<PinState>,
     pub(super) started: Instant,
-    notices: Mutex<Notices>,
+    notices: Mutex<RuntimeStatus>,
 }
 
 /// What the rest of the process posts.
 #[derive(Default, Clone)]
-pub(crate) struct Notices {
-    pub(crate) doors: Vec<Arc<Door>>,
+pub(crate) struct RuntimeStatus {
+    pub(crate) frontends: Vec<Arc<Frontend>>,
     /// Why each address that should be listened on is not.
     pub(crate) unbound: BTreeMap<SocketAddr, String>,
     /// Why the config on disk is not the one in use.
@@ -33,7 +33,7 @@ pub(crate) struct Notices {
     pub(crate) draining: bool,
 }
 
-impl Board {
+impl AdminState {
     pub(crate) fn new(
         telemetry: Arc<Telemetry>,
         config: watch::Receiver<Arc<Config>>,
@@ -48,17 +48,18 @@ impl Board {
         })
     }
 
-    pub(crate) fn post<T>(&self, edit: impl FnOnce(&mut Notices) -> T) -> T {
+    pub(crate) fn post<T>(&self, edit: impl FnOnce(&mut RuntimeStatus) -> T) -> T {
         edit(&mut lock(&self.notices))
     }
 
-    pub(super) fn notices(&self) -> Notices {
+    pub(super) fn notices(&self) -> RuntimeStatus {
         lock(&self.notices).clone()
     }
 
-    pub(super) fn door(&self, name: &str) -> Option<Arc<Door>> {
-        let named = |door: &Arc<Door>| door.listener().is_some_and(|own| &*own.name == name);
-        self.notices().doors.into_iter().find(named)
+    pub(super) fn frontend(&self, name: &str) -> Option<Arc<Frontend>> {
+        let named =
+            |frontend: &Arc<Frontend>| frontend.listener().is_some_and(|own| &*own.name == name);
+        self.notices().frontends.into_iter().find(named)
     }
 
     /// Why this process cannot do its job. etcd's own health is no part of it.
@@ -66,15 +67,18 @@ impl Board {
         let notices = self.notices();
         let mut faults = Vec::from_iter(notices.draining.then(|| DRAINING.to_owned()));
         faults.extend(self.pins.borrow().fault().map(str::to_owned));
-        faults.extend(notices.doors.iter().filter_map(|door| self.door_fault(door)));
+        faults
+            .extend(notices.frontends.iter().filter_map(|frontend| self.frontend_fault(frontend)));
         faults
     }
 
-    pub(super) fn door_fault(&self, door: &Door) -> Option<String> {
-        if let Some(why) = lock(&self.notices).unbound.get(&door.listen) {
+    pub(super) fn frontend_fault(&self, frontend: &Frontend) -> Option<String> {
+        if let Some(why) = lock(&self.notices).unbound.get(&frontend.listen) {
             return Some(why.clone());
         }
-        door.listener()?.fault(self.pins.borrow().choice.as_ref().ok().map(|choice| choice.pins))
+        frontend
+            .listener()?
+            .fault(self.pins.borrow().choice.as_ref().ok().map(|choice| choice.pins))
     }
 
     pub(super) fn readiness(&self) -> Result<String, String> {
@@ -83,13 +87,13 @@ impl Board {
     }
 
     /// A broken route does not count here: the listener's own dials are still pinned.
-    pub(super) async fn listener_readiness(&self, door: &Door) -> Result<String, String> {
+    pub(super) async fn listener_readiness(&self, frontend: &Frontend) -> Result<String, String> {
         if lock(&self.notices).draining {
             return Err(DRAINING.to_owned());
         }
         self.pins.borrow().choice.as_ref().map_err(String::clone)?;
-        self.door_fault(door).map_or(Ok(()), Err)?;
-        door.upstream_health().await.map(|how| format!("ok: {how}"))
+        self.frontend_fault(frontend).map_or(Ok(()), Err)?;
+        frontend.upstream_health().await.map(|how| format!("ok: {how}"))
     }
 
     pub(super) fn metrics(&self) -> String {

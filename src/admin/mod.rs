@@ -9,7 +9,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-pub(crate) use board::{Board, Notices};
+pub(crate) use board::{AdminState, RuntimeStatus};
 use bytes::Bytes;
 use http_body_util::Full;
 use hyper::header::{ALLOW, CONTENT_TYPE, HeaderValue};
@@ -33,13 +33,13 @@ const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset
 type Reply = Response<Full<Bytes>>;
 
 pub(crate) struct Admin {
-    board: Arc<Board>,
+    board: Arc<AdminState>,
     /// Oldest first.
     serving: Mutex<VecDeque<AbortHandle>>,
 }
 
 impl Admin {
-    pub(crate) fn new(board: Arc<Board>) -> Self {
+    pub(crate) fn new(board: Arc<AdminState>) -> Self {
         Self { board, serving: Mutex::default() }
     }
 
@@ -59,7 +59,7 @@ impl Admin {
     }
 }
 
-async fn serve(board: Arc<Board>, stream: TcpStream, from: SocketAddr) {
+async fn serve(board: Arc<AdminState>, stream: TcpStream, from: SocketAddr) {
     let service = service_fn(|request: Request<_>| {
         let (board, (head, _)) = (&board, request.into_parts());
         async move { Ok::<_, Infallible>(route(board, &head.method, head.uri.path(), from).await) }
@@ -71,7 +71,7 @@ async fn serve(board: Arc<Board>, stream: TcpStream, from: SocketAddr) {
         .await;
 }
 
-async fn route(board: &Board, method: &Method, path: &str, from: SocketAddr) -> Reply {
+async fn route(board: &AdminState, method: &Method, path: &str, from: SocketAddr) -> Reply {
     // OPTIONS is what haproxy's `option httpchk` sends unless it is told otherwise.
     if ![Method::GET, Method::HEAD, Method::OPTIONS].contains(method) {
         let mut refusal = reply(StatusCode::METHOD_NOT_ALLOWED, TEXT, "use GET\n");
@@ -92,8 +92,8 @@ async fn route(board: &Board, method: &Method, path: &str, from: SocketAddr) -> 
         "/records" => {
             reply(StatusCode::OK, "application/x-ndjson", board.telemetry.recent_records())
         }
-        _ => match path.strip_prefix("/readyz/").and_then(|name| board.door(name)) {
-            Some(door) => health(board.listener_readiness(&door).await),
+        _ => match path.strip_prefix("/readyz/").and_then(|name| board.frontend(name)) {
+            Some(frontend) => health(board.listener_readiness(&frontend).await),
             None => {
                 let known = "no such path or listener; try /livez, /readyz, /readyz/LISTENER, /metrics, /status or /records\n";
                 reply(StatusCode::NOT_FOUND, TEXT, known)

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
-use super::Board;
+use super::AdminState;
 use crate::config::Mode;
 use crate::node::RouteState;
 
@@ -54,7 +54,7 @@ pub(crate) struct ListenerStatus {
 }
 
 impl Status {
-    pub(super) fn of(board: &Board) -> Self {
+    pub(super) fn of(board: &AdminState) -> Self {
         let (config, pins) = (board.config.borrow().clone(), board.pins.borrow().clone());
         let (notices, reasons) = (board.notices(), board.faults());
         let (connections, connection_count) = board.telemetry.live(MAX_LISTED);
@@ -75,14 +75,14 @@ impl Status {
                 detail: state.unwrap_or_else(str::to_owned),
             }
         });
-        let listeners = notices.doors.iter().filter_map(|door| {
-            door.listener().map(|listener| ListenerStatus {
+        let listeners = notices.frontends.iter().filter_map(|frontend| {
+            frontend.listener().map(|listener| ListenerStatus {
                 name: listener.name.to_string(),
-                path: door.path.as_str().to_owned(),
+                path: frontend.path.as_str().to_owned(),
                 listen: listener.listen,
                 upstream: listener.upstream,
-                active: door.meter.active(),
-                fault: board.door_fault(door),
+                active: frontend.meter.active(),
+                fault: board.frontend_fault(frontend),
             })
         });
         Self {
@@ -91,7 +91,7 @@ impl Status {
             uptime_seconds: board.started.elapsed().as_secs(),
             ready: reasons.is_empty(),
             config: config.origin.to_string(),
-            warnings: config.cautions().map(ToString::to_string).collect(),
+            warnings: config.all_warnings().map(ToString::to_string).collect(),
             pinned: pins.pins().iter().collect(),
             pinned_why: pins.choice.as_ref().ok().map(|choice| choice.why.clone()),
             listeners: listeners.collect(),

@@ -20,9 +20,9 @@ use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 use tracing::{error, info, warn};
-use watched::Watched;
+use watched::FileWatcher;
 
-use crate::admin::{Board, Notices};
+use crate::admin::{AdminState, RuntimeStatus};
 use crate::config::Config;
 use crate::files::Files;
 use crate::node::{Netlink, PinState};
@@ -95,11 +95,11 @@ struct App {
     config: watch::Sender<Arc<Config>>,
     /// What the config in use was loaded from.
     files: Files,
-    watched: Watched,
+    watched: FileWatcher,
     pins: watch::Receiver<PinState>,
     ports: Ports,
     proxy: Arc<Proxy>,
-    board: Arc<Board>,
+    board: Arc<AdminState>,
     telemetry: Arc<Telemetry>,
 }
 
@@ -115,22 +115,28 @@ impl App {
         let config = watch::Sender::new(first.clone());
         let (publish, mut pins) = watch::channel(PinState::starting());
         threads.control.spawn(route::keep(config.subscribe(), publish, telemetry.clone()));
+        threads.control.spawn(crate::sockets::watch(
+            config.subscribe(),
+            pins.clone(),
+            telemetry.clone(),
+        ));
         // A connection that is accepted before an address is chosen could only fail.
         let _ = timeout(FIRST_LOOK, pins.changed()).await;
 
         let proxy = Proxy::new(telemetry.clone(), pins.clone(), threads.handshake.clone());
         threads.control.spawn(tidy(proxy.clone(), threads.relay.clone()));
-        let board = Board::new(telemetry.clone(), config.subscribe(), pins.clone());
+        let board = AdminState::new(telemetry.clone(), config.subscribe(), pins.clone());
         let mut ports = Ports::new(threads, proxy.clone(), board.clone(), telemetry.clone());
         ports.apply(ports.plan(&first)).await;
-        let (watched, telemetry) = (Watched::new(files.clone()), telemetry.clone());
+        let (watched, telemetry) = (FileWatcher::new(files.clone()), telemetry.clone());
         Self { config, files, watched, pins, ports, proxy, board, telemetry }
     }
 
     async fn reload(&mut self) {
         let refusal = self.try_reload().await.err();
-        let replace =
-            |notices: &mut Notices| std::mem::replace(&mut notices.reload_error, refusal.clone());
+        let replace = |notices: &mut RuntimeStatus| {
+            std::mem::replace(&mut notices.reload_error, refusal.clone())
+        };
         let before = self.board.post(replace);
         // A refused config is tried again now and then. The same answer is no news.
         if refusal.is_none() || refusal != before || !self.watched.was_retry() {
@@ -174,7 +180,7 @@ impl App {
     async fn drain(&mut self) {
         let limit = self.config.borrow().timeouts.drain;
         self.board.post(|notices| notices.draining = true);
-        self.ports.close_doors().await;
+        self.ports.close_frontends().await;
         let (active, shown) = (self.proxy.active(), humantime::format_duration(limit));
         info!("stopping: {active} connections have up to {shown} to end");
         let drained = async {
@@ -198,8 +204,8 @@ async fn keeps_a_pin(new: &Config, old: &Config) -> Result<(), String> {
 }
 
 fn announce(config: &Config, old: Option<&Config>) {
-    let known = |caution| old.is_some_and(|old| old.cautions().any(|known| known == caution));
-    config.cautions().filter(|caution| !known(*caution)).for_each(|caution| warn!("{caution}"));
+    let known = |caution| old.is_some_and(|old| old.all_warnings().any(|known| known == caution));
+    config.all_warnings().filter(|caution| !known(*caution)).for_each(|caution| warn!("{caution}"));
 }
 
 /// Gives back, on the relay's thread, what a burst has left behind. The timer is on another thread,

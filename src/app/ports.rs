@@ -13,9 +13,9 @@ use tokio::task::JoinHandle;
 use tracing::{info, warn};
 
 use super::threads::Threads;
-use crate::admin::{Admin, Board};
+use crate::admin::{Admin, AdminState};
 use crate::config::Config;
-use crate::proxy::{Door, Proxy};
+use crate::proxy::{Frontend, Proxy};
 use crate::socket::{self, Bind};
 use crate::telemetry::Telemetry;
 
@@ -24,7 +24,7 @@ const BIND_RETRY: Duration = Duration::from_millis(500);
 pub(super) struct Ports {
     open: HashMap<Key, Port>,
     proxy: Arc<Proxy>,
-    board: Arc<Board>,
+    board: Arc<AdminState>,
     telemetry: Arc<Telemetry>,
     relay: Handle,
     control: Handle,
@@ -38,14 +38,14 @@ struct Key {
 
 struct Port {
     /// `None` on the admin port.
-    door: watch::Sender<Option<Arc<Door>>>,
+    frontend: watch::Sender<Option<Arc<Frontend>>>,
     task: JoinHandle<()>,
 }
 
 /// What a config needs, with its new sockets bound. Dropping it changes nothing.
 pub(super) struct Plan {
-    doors: Vec<Arc<Door>>,
-    wanted: Vec<(Key, Option<Arc<Door>>)>,
+    frontends: Vec<Arc<Frontend>>,
+    wanted: Vec<(Key, Option<Arc<Frontend>>)>,
     bound: HashMap<Key, io::Result<std::net::TcpListener>>,
 }
 
@@ -53,7 +53,7 @@ impl Ports {
     pub(super) fn new(
         threads: &Threads,
         proxy: Arc<Proxy>,
-        board: Arc<Board>,
+        board: Arc<AdminState>,
         telemetry: Arc<Telemetry>,
     ) -> Self {
         let (relay, control) = (threads.relay.clone(), threads.control.clone());
@@ -61,52 +61,61 @@ impl Ports {
     }
 
     pub(super) fn plan(&self, config: &Arc<Config>) -> Plan {
-        let doors = self.proxy.doors(config, &self.board.post(|notices| notices.doors.clone()));
-        let unclaimed =
-            |door: &&Arc<Door>| door.listener().is_none_or(|own| own.claimed_by.is_none());
-        let served = doors.iter().filter(unclaimed).map(|door| (door.listen, Some(door.clone())));
+        let frontends =
+            self.proxy.frontends(config, &self.board.post(|notices| notices.frontends.clone()));
+        let unclaimed = |frontend: &&Arc<Frontend>| {
+            frontend.listener().is_none_or(|own| own.claimed_by.is_none())
+        };
+        let served = frontends
+            .iter()
+            .filter(unclaimed)
+            .map(|frontend| (frontend.listen, Some(frontend.clone())));
         let served: Vec<_> = served.chain(config.admin.map(|address| (address, None))).collect();
         let addresses: Vec<_> = served.iter().map(|(address, _)| *address).collect();
         let key = |address, admin| Key { bind: Bind::among(address, &addresses), admin };
-        let wanted: Vec<_> =
-            served.into_iter().map(|(at, door)| (key(at, door.is_none()), door)).collect();
+        let wanted: Vec<_> = served
+            .into_iter()
+            .map(|(at, frontend)| (key(at, frontend.is_none()), frontend))
+            .collect();
 
         let is_leaving = |old: &Key| wanted.iter().all(|(key, _)| key != old);
         let mut bound = HashMap::new();
-        for (key, door) in wanted.iter().filter(|(key, _)| !self.open.contains_key(key)) {
+        for (key, frontend) in wanted.iter().filter(|(key, _)| !self.open.contains_key(key)) {
             let port = key.bind.address.port();
             let ours =
                 self.open.keys().any(|old| old.bind.address.port() == port && is_leaving(old));
-            match listen(key.bind, door.as_deref()) {
+            match listen(key.bind, frontend.as_deref()) {
                 // It is bound once the socket that it replaces has closed.
                 Err(error) if ours && error.kind() == ErrorKind::AddrInUse => {}
                 result => drop(bound.insert(*key, result)),
             }
         }
-        Plan { doors, wanted, bound }
+        Plan { frontends, wanted, bound }
     }
 
     /// A socket that could not be bound is tried until it can be, and the process is unready.
-    pub(super) async fn apply(&mut self, Plan { doors, wanted, mut bound }: Plan) {
+    pub(super) async fn apply(&mut self, Plan { frontends, wanted, mut bound }: Plan) {
         self.close(|key| wanted.iter().all(|(kept, _)| kept != key)).await;
-        self.board.post(|notices| notices.doors = doors);
-        for (key, door) in wanted {
+        self.board.post(|notices| notices.frontends = frontends);
+        for (key, frontend) in wanted {
             if let Some(port) = self.open.get(&key) {
-                port.door.send_replace(door);
+                port.frontend.send_replace(frontend);
                 continue;
             }
-            let socket = bound.remove(&key).unwrap_or_else(|| listen(key.bind, door.as_deref()));
-            let (sender, door) = watch::channel(door);
+            let socket =
+                bound.remove(&key).unwrap_or_else(|| listen(key.bind, frontend.as_deref()));
+            let (sender, frontend) = watch::channel(frontend);
             let (board, telemetry) = (self.board.clone(), self.telemetry.clone());
-            let acceptor = Acceptor { bind: key.bind, door, board, telemetry };
+            let acceptor = Acceptor { bind: key.bind, frontend, board, telemetry };
             let socket = acceptor.report(socket);
             let thread = if key.admin { &self.control } else { &self.relay };
-            self.open.insert(key, Port { door: sender, task: thread.spawn(acceptor.run(socket)) });
+            self.open
+                .insert(key, Port { frontend: sender, task: thread.spawn(acceptor.run(socket)) });
         }
     }
 
     /// The admin port stays, to say that the process is draining.
-    pub(super) async fn close_doors(&mut self) {
+    pub(super) async fn close_frontends(&mut self) {
         self.close(|key| !key.admin).await;
     }
 
@@ -130,8 +139,8 @@ impl Plan {
 
 struct Acceptor {
     bind: Bind,
-    door: watch::Receiver<Option<Arc<Door>>>,
-    board: Arc<Board>,
+    frontend: watch::Receiver<Option<Arc<Frontend>>>,
+    board: Arc<AdminState>,
     telemetry: Arc<Telemetry>,
 }
 
@@ -143,7 +152,7 @@ impl Acceptor {
                 break listener;
             }
             tokio::time::sleep(BIND_RETRY).await;
-            let socket = listen(self.bind, self.door.borrow().as_deref());
+            let socket = listen(self.bind, self.frontend.borrow().as_deref());
             listener = self.report(socket.and_then(TcpListener::from_std));
         };
         let admin = Admin::new(self.board.clone());
@@ -156,18 +165,18 @@ impl Acceptor {
         };
         loop {
             let (stream, from) = socket::accept(&listener, report).await;
-            let door = {
-                let door = self.door.borrow_and_update();
-                if let Some(new) = door.as_ref().filter(|_| door.has_changed()) {
+            let frontend = {
+                let frontend = self.frontend.borrow_and_update();
+                if let Some(new) = frontend.as_ref().filter(|_| frontend.has_changed()) {
                     // This connection inherited the old config's time-outs.
                     for socket in [SockRef::from(&listener), SockRef::from(&stream)] {
                         let _ = socket::tune(socket, new.config.timeouts.dead_peer);
                     }
                 }
-                door.clone()
+                frontend.clone()
             };
-            match door {
-                Some(door) => door.admit(stream, from),
+            match frontend {
+                Some(frontend) => frontend.admit(stream, from),
                 None => admin.admit(stream, from).await,
             }
         }
@@ -193,8 +202,8 @@ impl Acceptor {
     }
 }
 
-fn listen(bind: Bind, door: Option<&Door>) -> io::Result<std::net::TcpListener> {
-    bind.listen(door.map(|door| door.config.timeouts.dead_peer))
+fn listen(bind: Bind, frontend: Option<&Frontend>) -> io::Result<std::net::TcpListener> {
+    bind.listen(frontend.map(|frontend| frontend.config.timeouts.dead_peer))
 }
 
 fn cannot_listen(bind: Bind, error: &io::Error) -> String {

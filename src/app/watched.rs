@@ -14,14 +14,14 @@ const MAX_SETTLES: usize = 10;
 /// The cause of a refusal, such as a busy port, can pass without any file changing.
 const RETRY: Duration = Duration::from_secs(5);
 
-pub(super) struct Watched {
+pub(super) struct FileWatcher {
     files: Files,
     retry_at: Option<Instant>,
     retrying: bool,
     was_retry: bool,
 }
 
-impl Watched {
+impl FileWatcher {
     pub(super) fn new(files: Files) -> Self {
         Self { files, retry_at: None, retrying: false, was_retry: false }
     }

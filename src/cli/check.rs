@@ -27,10 +27,10 @@ pub(super) fn check(config: ConfigArg) -> Exit {
 }
 
 async fn report(config: &Config) -> Exit {
-    if let Some(gap) = config.gaps.iter().find(|gap| gap.suspect) {
+    if let Some(gap) = config.unreadable.iter().find(|gap| gap.suspect) {
         return fail(Exit::Usage, &gap.problem);
     }
-    config.cautions().for_each(warn);
+    config.all_warnings().for_each(warn);
     let choice = match Netlink::connect() {
         Ok(netlink) => crate::route::choose_source(config, &netlink).await,
         Err(error) => return fail(Exit::Failed, format_args!("cannot ask the kernel: {error}")),

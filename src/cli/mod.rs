@@ -1,5 +1,6 @@
 //! Arguments and printing.
 
+mod audit;
 mod check;
 mod diagnose;
 mod generate;
@@ -44,9 +45,11 @@ enum Command {
     Doctor(diagnose::DoctorArgs),
     /// Diagnose from logs or pasted text. Opens no connection
     Explain(diagnose::ExplainArgs),
-    /// Put the static pod on this node, and wait until it is ready
+    /// Sum up records: which connections came from a VIP, and which periods are not covered
+    Audit(audit::AuditArgs),
+    /// Install as a static pod or a systemd unit, and wait until it is ready
     Install(install::InstallArgs),
-    /// Take the static pod and the route off this node
+    /// Take what `install` added, and the route, off this node
     Uninstall(install::UninstallArgs),
     /// Print shell completions, the manual or the config's JSON Schema
     #[command(hide = true)]
@@ -55,7 +58,7 @@ enum Command {
 
 #[derive(Args)]
 struct ConfigArg {
-    /// The config file [default: kubeadm's etcd manifest, with outbound and admin on]
+    /// The config file [default: find this node's etcd; outbound, inbound and admin on]
     #[arg(short, long, value_name = "FILE")]
     config: Option<PathBuf>,
 }
@@ -75,6 +78,7 @@ pub fn main() -> ExitCode {
         Command::Run(config) => run(config),
         Command::Check(config) => check::check(config),
         Command::Status(args) => status::status(args),
+        Command::Audit(args) => audit::audit(args),
         Command::Pin(config) => pin::pin(config),
         Command::Unpin(_) => pin::unpin(),
         Command::Install(args) => install::install(args),
@@ -110,9 +114,10 @@ fn block_on(command: impl Future<Output = Exit>) -> Exit {
     }
 }
 
-/// Writes to standard output. A reader that has left, as `head` does, is no failure.
+/// Writes to standard output, which gets colours only if it is a terminal that wants them.
+/// A reader that has left, as `head` does, is no failure.
 fn print(text: &str) {
-    let mut out = io::stdout().lock();
+    let mut out = anstream::stdout().lock();
     let written = out.write_all(text.as_bytes()).and_then(|()| out.flush());
     if let Some(error) = written.err().filter(|error| error.kind() != ErrorKind::BrokenPipe) {
         std::process::exit(
@@ -131,6 +136,7 @@ fn warn(what: impl Display) {
 }
 
 /// Whether standard output is a terminal whose user has not asked for plain text.
+#[allow(dead_code)]
 fn use_colour() -> bool {
     io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
 }

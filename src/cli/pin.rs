@@ -10,7 +10,7 @@ pub(super) fn pin(config: ConfigArg) -> Exit {
         Err(exit) => return exit,
     };
     // Before `kubeadm join`, etcd's files are rightly missing.
-    config.cautions().for_each(warn);
+    config.all_warnings().for_each(warn);
     block_on(async {
         match route::pin(&config).await {
             Ok(route) => done(&format!("pinned {route}\n")),

@@ -12,7 +12,9 @@ use serde::Deserialize;
 use super::file::{self, File};
 use super::rules::{self, Rule};
 use super::scalar::{Net, Span};
-use super::{Config, ConfigError, Etcd, Gap, Kind, Listener, Mode, Outbound, Problem, Timeouts};
+use super::{
+    Config, ConfigError, Etcd, Kind, Listener, Mode, Outbound, Problem, Timeouts, UnreadableFile,
+};
 use super::{conflicts, etcd, listener, locate, source};
 use crate::etcd::{Resolver, Url};
 use crate::files::Files;
@@ -57,8 +59,8 @@ impl Config {
         files: &mut Files,
     ) -> Result<Self, ConfigError> {
         let written = parse_file(text, &origin.to_string())?;
-        let (expiries, warnings, gaps) = Default::default();
-        Loader { origin, text, files, expiries, warnings, gaps }.resolve(written)
+        let (expiries, warnings, unreadable) = Default::default();
+        Loader { origin, text, files, expiries, warnings, unreadable }.resolve(written)
     }
 
     /// Refuses to follow a config with one that has lost a file, such as a half-written
@@ -81,8 +83,9 @@ impl Config {
         if let Some(rule) = self.rule_lost_since(old) {
             return Err(ConfigError::whole_file(&self.origin.to_string(), rule.why_unknown()));
         }
-        let is_new = |gap: &&Gap| old.gaps.iter().all(|known| known.path != gap.path);
-        let mut lost = self.gaps.iter().filter(is_new);
+        let is_new =
+            |gap: &&UnreadableFile| old.unreadable.iter().all(|known| known.path != gap.path);
+        let mut lost = self.unreadable.iter().filter(is_new);
         match lost.find(|gap| gap.suspect || old_files.includes(&gap.path)) {
             Some(gap) => Err(ConfigError(gap.problem.clone())),
             None => Ok(()),
@@ -132,7 +135,7 @@ pub(super) struct Loader<'a> {
     pub(super) files: &'a mut Files,
     expiries: BTreeMap<PathBuf, SystemTime>,
     warnings: Vec<Problem>,
-    gaps: Vec<Gap>,
+    unreadable: Vec<UnreadableFile>,
 }
 
 impl Loader<'_> {
@@ -163,7 +166,7 @@ impl Loader<'_> {
             origin: self.origin.clone(),
             expiries: self.expiries,
             warnings: self.warnings,
-            gaps: self.gaps,
+            unreadable: self.unreadable,
             source,
             vips,
             written_vips,
@@ -273,7 +276,7 @@ impl Loader<'_> {
 
     pub(super) fn gap(&mut self, path: &Path, cause: impl fmt::Display, suspect: bool) {
         let problem = self.error("etcd.settings", cause).0;
-        self.gaps.push(Gap { path: path.to_owned(), problem, suspect });
+        self.unreadable.push(UnreadableFile { path: path.to_owned(), problem, suspect });
     }
 }
 

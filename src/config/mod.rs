@@ -47,7 +47,7 @@ pub(crate) struct Config {
     /// When the first certificate to expire in each file does so.
     pub(crate) expiries: BTreeMap<PathBuf, SystemTime>,
     pub(crate) warnings: Vec<Problem>,
-    pub(crate) gaps: Vec<Gap>,
+    pub(crate) unreadable: Vec<UnreadableFile>,
 }
 
 #[derive(Debug)]
@@ -67,7 +67,7 @@ pub(crate) struct Etcd {
 /// A file of etcd's that could not be read. `run` goes on without it, since a node that is about
 /// to join has none yet.
 #[derive(Debug)]
-pub(crate) struct Gap {
+pub(crate) struct UnreadableFile {
     pub(crate) path: PathBuf,
     pub(crate) problem: Problem,
     /// The config names it and nothing stands in for it, so it may be a typo.
@@ -203,8 +203,8 @@ impl Config {
     }
 
     /// Everything that an operator should hear about although the config is valid.
-    pub(crate) fn cautions(&self) -> impl Iterator<Item = &Problem> {
-        self.gaps.iter().map(|gap| &gap.problem).chain(&self.warnings)
+    pub(crate) fn all_warnings(&self) -> impl Iterator<Item = &Problem> {
+        self.unreadable.iter().map(|gap| &gap.problem).chain(&self.warnings)
     }
 }
 

@@ -174,7 +174,7 @@ fn settings_may_arrive_late_but_may_not_go_missing() {
         (Config::parse("etcd: {settings: etcd.env}", &origin, &mut files).unwrap(), files)
     };
     let before = load();
-    assert!(before.0.gaps[0].suspect);
+    assert!(before.0.unreadable[0].suspect);
     fs::write(dir.path().join("etcd.env"), "ETCD_NAME=a\n").unwrap();
     let present = load();
     assert_eq!(present.0.may_follow(&before.0, &before.1), Ok(()));

@@ -26,7 +26,11 @@ pub(super) async fn address(config: &Config, netlink: &Netlink) -> Result<String
 /// etcd's files may all be yet to come, on a node about to join. One that is there must be sound.
 pub(super) fn etcd_files(config: &Config) -> impl Iterator<Item = String> {
     let is_fault = |path: &PathBuf| path.exists() || !path.starts_with("/etc/kubernetes");
-    config.gaps.iter().filter(move |gap| is_fault(&gap.path)).map(|gap| gap.problem.to_string())
+    config
+        .unreadable
+        .iter()
+        .filter(move |gap| is_fault(&gap.path))
+        .map(|gap| gap.problem.to_string())
 }
 
 /// Where kubelet's probes go.

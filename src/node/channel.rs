@@ -18,7 +18,7 @@ const HEADER: usize = 16;
 const DATAGRAM: usize = 32 << 10;
 const DUMP_ATTEMPTS: usize = 5;
 
-pub(super) struct Channel(Mutex<Inner>);
+pub(crate) struct Channel(Mutex<Inner>);
 
 struct Inner {
     socket: TokioSocket,
@@ -27,18 +27,18 @@ struct Inner {
 }
 
 /// A socket that never blocks, on the current runtime.
-pub(super) fn open(protocol: isize) -> io::Result<TokioSocket> {
+pub(crate) fn open(protocol: isize) -> io::Result<TokioSocket> {
     let mut socket = TokioSocket::new(protocol)?;
     socket.socket_mut().bind_auto()?;
     Ok(socket)
 }
 
-pub(super) fn unreadable(error: DecodeError) -> io::Error {
+pub(crate) fn unreadable(error: DecodeError) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, format!("cannot read the kernel's reply: {error}"))
 }
 
 impl Channel {
-    pub(super) fn open(protocol: isize) -> io::Result<Self> {
+    pub(crate) fn open(protocol: isize) -> io::Result<Self> {
         let socket = open(protocol)?;
         // Lets the kernel filter dumps. Before Linux 4.20 it cannot, so callers filter too.
         let _ = socket.socket_ref().set_netlink_get_strict_chk(true);
@@ -46,7 +46,7 @@ impl Channel {
     }
 
     /// Everything that `read` keeps of a dump, which is made again if a change tore it.
-    pub(super) async fn dump<T>(
+    pub(crate) async fn dump<T>(
         &self,
         request: &(impl NetlinkSerializable + Sync),
         mut read: impl FnMut(&[u8]) -> io::Result<Option<T>>,
@@ -63,7 +63,7 @@ impl Channel {
     }
 
     /// The one reply to a question.
-    pub(super) async fn ask<T>(
+    pub(crate) async fn ask<T>(
         &self,
         request: &(impl NetlinkSerializable + Sync),
         read: impl Fn(&[u8]) -> io::Result<T>,
@@ -74,7 +74,7 @@ impl Channel {
         answer.ok_or_else(|| io::Error::other("the kernel gave no reply"))
     }
 
-    pub(super) async fn change(
+    pub(crate) async fn change(
         &self,
         request: &(impl NetlinkSerializable + Sync),
         flags: u16,

@@ -1,10 +1,10 @@
 //! This node's addresses and routes, and the choice of the pinned address.
 
 mod address;
-mod channel;
+pub(crate) mod channel;
 mod choose;
 mod events;
-mod netlink;
+pub(crate) mod netlink;
 mod pins;
 mod route;
 mod rule;

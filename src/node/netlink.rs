@@ -215,11 +215,11 @@ impl Netlink {
     }
 }
 
-pub(super) fn is_any(error: &io::Error, codes: &[Errno]) -> bool {
+pub(crate) fn is_any(error: &io::Error, codes: &[Errno]) -> bool {
     error.raw_os_error().is_some_and(|code| codes.contains(&Errno::from_raw(code)))
 }
 
-pub(super) fn gone_is_fine(outcome: io::Result<()>) -> io::Result<()> {
+pub(crate) fn gone_is_fine(outcome: io::Result<()>) -> io::Result<()> {
     match outcome {
         Err(error) if is_any(&error, &[Errno::ESRCH, Errno::ENOENT, Errno::ESTALE]) => Ok(()),
         outcome => outcome,

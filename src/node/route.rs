@@ -77,7 +77,7 @@ impl Family {
         IpNet::new_assert(self.unspecified(), 0)
     }
 
-    pub(super) fn to_netlink(self) -> AddressFamily {
+    pub(crate) fn to_netlink(self) -> AddressFamily {
         match self {
             Self::V4 => AddressFamily::Inet,
             Self::V6 => AddressFamily::Inet6,

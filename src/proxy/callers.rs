@@ -6,7 +6,7 @@ use std::net::IpAddr;
 
 use futures_util::FutureExt;
 
-use super::listener::Visit;
+use super::listener::ClientConnection;
 use super::pipeline::{LateCheck, Stop};
 use crate::config::{Callers, Termination};
 use crate::etcd::san;
@@ -16,7 +16,7 @@ use crate::telemetry::{Basis, Check, CheckName};
 
 /// What to present upstream for this caller, and the checks that are still to be recorded.
 pub(super) async fn admit<'a>(
-    visit: &Visit<'_>,
+    visit: &ClientConnection<'_>,
     termination: &'a Termination,
     chain: &[Certificate],
 ) -> Result<(&'a Identity, Vec<LateCheck>), Stop> {
@@ -40,7 +40,7 @@ pub(super) async fn admit<'a>(
     let mut late = Vec::new();
     if let Callers::Peers { admit_from, .. } = &termination.callers {
         late.extend(admit_peer(visit, termination, admit_from, identity, leaf).await?);
-        let pinned = visit.door.dialler().pins.toward(visit.gate.listener.upstream.ip());
+        let pinned = visit.frontend.dialler().pins.toward(visit.gate.listener.upstream.ip());
         let own = source_check(visit, CheckName::SourceSan, &identity.leaf, pinned);
         late.extend(now_if_enforced(visit, CheckName::SourceSan, own).await?);
     }
@@ -49,7 +49,7 @@ pub(super) async fn admit<'a>(
 
 /// By etcd's rule on the real source or, from a NAT gateway, by membership.
 async fn admit_peer(
-    visit: &Visit<'_>,
+    visit: &ClientConnection<'_>,
     termination: &Termination,
     admit_from: &AddrSet,
     own: &Identity,
@@ -79,14 +79,14 @@ async fn admit_peer(
         visit.connection.add_check(Check { subject: None, ..check });
         return Err(Stop::denied("the certificate covers no current member's peer host"));
     }
-    Err(Stop::denied(match visit.door.config.vips.contains(visit.source) {
+    Err(Stop::denied(match visit.frontend.config.vips.contains(visit.source) {
         true => "the peer dialled from a VIP, which its certificate lacks; pin it with `outbound`",
         false => "the certificate does not cover the source, which is not in admit_from",
     }))
 }
 
 async fn now_if_enforced(
-    visit: &Visit<'_>,
+    visit: &ClientConnection<'_>,
     name: CheckName,
     check: LateCheck,
 ) -> Result<Option<LateCheck>, Stop> {
@@ -94,12 +94,12 @@ async fn now_if_enforced(
 }
 
 fn source_check(
-    visit: &Visit<'_>,
+    visit: &ClientConnection<'_>,
     name: CheckName,
     of: &Certificate,
     source: Option<IpAddr>,
 ) -> LateCheck {
-    let (sans, resolver) = (Some(of.sans.clone()), visit.door.config.resolver.clone());
+    let (sans, resolver) = (Some(of.sans.clone()), visit.frontend.config.resolver.clone());
     async move { Check::of_source(name, Basis::Observed, sans, source, &resolver).await }.boxed()
 }
 

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::opening::Opening;
 use super::pipeline::{Arrival, Established, Legs, Stop};
-use super::{Door, Gate, terminate};
+use super::{Frontend, ListenerState, terminate};
 use crate::config::{Kind, Listener};
 use crate::pki::{Certificate, Host};
 use crate::relay::Relay;
@@ -15,9 +15,9 @@ use crate::telemetry::{Basis, Check, CheckName, Connection, Outcome, Verdict};
 use crate::wire::Hello;
 
 /// A client whose opening has been read.
-pub(super) struct Visit<'a> {
-    pub(super) door: &'a Door,
-    pub(super) gate: &'a Gate,
+pub(super) struct ClientConnection<'a> {
+    pub(super) frontend: &'a Frontend,
+    pub(super) gate: &'a ListenerState,
     pub(super) connection: &'a Connection,
     /// The PROXY header's where there is one, like `destination`.
     pub(super) source: IpAddr,
@@ -28,14 +28,14 @@ pub(super) struct Visit<'a> {
 }
 
 pub(super) async fn establish(
-    door: &Door,
-    gate: &Gate,
+    frontend: &Frontend,
+    gate: &ListenerState,
     Arrival { mut client, from, dialled }: Arrival,
     connection: &Connection,
 ) -> Result<Established, Stop> {
-    let (listener, vips) = (&*gate.listener, &door.config.vips);
-    let deadline = Instant::now() + door.config.timeouts.handshake;
-    let mut opening = Opening::new(Vec::new(), deadline, &door.proxy.budget);
+    let (listener, vips) = (&*gate.listener, &frontend.config.vips);
+    let deadline = Instant::now() + frontend.config.timeouts.handshake;
+    let mut opening = Opening::new(Vec::new(), deadline, &frontend.proxy.budget);
 
     let mut told = None;
     if listener.proxy_protocol_from.contains(from.ip()) {
@@ -54,8 +54,8 @@ pub(super) async fn establish(
     let hello = opening.hello(&mut client, connection).await?;
     allow_from(listener, source)?;
 
-    let visit = Visit {
-        door,
+    let visit = ClientConnection {
+        frontend,
         gate,
         connection,
         source: source.ip(),
@@ -95,9 +95,9 @@ fn allow_from(listener: &Listener, source: SocketAddr) -> Result<(), Stop> {
     }
 }
 
-impl Visit<'_> {
+impl ClientConnection<'_> {
     pub(super) async fn dial(&self) -> Result<TcpStream, Stop> {
-        let (upstream, source) = self.door.dialler().dial(self.gate.listener.upstream).await?;
+        let (upstream, source) = self.frontend.dialler().dial(self.gate.listener.upstream).await?;
         self.connection.note(|facts| facts.source = Some(source));
         Ok(upstream)
     }

@@ -1,6 +1,6 @@
 //! The one connection pipeline, and the ways into it.
 //!
-//! admit ([`Door::admit`]) → read the opening → check → dial from the pinned address (all in
+//! admit ([`Frontend::admit`]) → read the opening → check → dial from the pinned address (all in
 //! [`listener`] or [`tunnel`]) → relay → record ([`pipeline`]).
 
 mod budget;
@@ -20,16 +20,16 @@ use std::sync::Arc;
 
 use budget::{Budget, Share};
 use health::Health;
-use roster::Roster;
+use roster::MemberCache;
 use tokio::net::TcpStream;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
-use turns::Turns;
+use turns::HandshakeLimiter;
 
 use crate::config::{Config, Kind, Listener, Mode, Outbound};
 use crate::node::PinState;
 use crate::socket::{self, Dialler};
-use crate::telemetry::{Facts, Meter, Outcome, Path, Telemetry};
+use crate::telemetry::{ConnectionFields, Meter, Outcome, Path, Telemetry};
 
 const MAX_TUNNEL_CONNECTIONS: usize = 10_000;
 
@@ -43,25 +43,25 @@ pub(crate) struct Proxy {
 }
 
 /// A listener or the tunnel, under one config. A connection uses it only until it is relayed.
-pub(crate) struct Door {
+pub(crate) struct Frontend {
     proxy: Arc<Proxy>,
     pub(crate) config: Arc<Config>,
     pub(crate) listen: SocketAddr,
     pub(crate) path: Path,
     pub(crate) meter: Arc<Meter>,
-    way: Way,
+    way: FrontendKind,
 }
 
-enum Way {
-    Listener(Gate),
+enum FrontendKind {
+    Listener(ListenerState),
     Tunnel(Outbound),
 }
 
 /// A listener, with the state that outlives a reload.
-struct Gate {
+struct ListenerState {
     listener: Arc<Listener>,
-    handshakes: Arc<Turns>,
-    roster: Arc<Roster>,
+    handshakes: Arc<HandshakeLimiter>,
+    roster: Arc<MemberCache>,
     health: Health,
 }
 
@@ -74,15 +74,22 @@ impl Proxy {
         Arc::new(Self { telemetry, pins, handshakes, budget: Budget::new() })
     }
 
-    /// The doors that `config` asks for.
-    pub(crate) fn doors(
+    /// The frontends that `config` asks for.
+    pub(crate) fn frontends(
         self: &Arc<Self>,
         config: &Arc<Config>,
-        old: &[Arc<Door>],
-    ) -> Vec<Arc<Door>> {
-        let door = |listen, path, name: Option<&str>, way| {
+        old: &[Arc<Frontend>],
+    ) -> Vec<Arc<Frontend>> {
+        let frontend = |listen, path, name: Option<&str>, way| {
             let meter = self.telemetry.metrics.meter(path, name);
-            Arc::new(Door { proxy: self.clone(), config: config.clone(), listen, path, meter, way })
+            Arc::new(Frontend {
+                proxy: self.clone(),
+                config: config.clone(),
+                listen,
+                path,
+                meter,
+                way,
+            })
         };
         let listeners = config.listeners.iter().map(|listener| {
             let path = match listener.kind {
@@ -90,17 +97,20 @@ impl Proxy {
                 Kind::Terminate(_) if listener.is_peers() => Path::Peers,
                 Kind::Terminate(_) => Path::Terminate,
             };
-            let mut gates = old.iter().filter_map(|door| door.gate());
-            let gate = Gate::new(listener, gates.find(|gate| gate.listener.name == listener.name));
-            door(listener.listen, path, Some(&listener.name), Way::Listener(gate))
+            let mut gates = old.iter().filter_map(|frontend| frontend.gate());
+            let gate = ListenerState::new(
+                listener,
+                gates.find(|gate| gate.listener.name == listener.name),
+            );
+            frontend(listener.listen, path, Some(&listener.name), FrontendKind::Listener(gate))
         });
         let tunnel = config.outbound_in(Mode::Tunnel).map(|outbound| {
-            door(outbound.listen, Path::Tunnel, None, Way::Tunnel(outbound.clone()))
+            frontend(outbound.listen, Path::Tunnel, None, FrontendKind::Tunnel(outbound.clone()))
         });
         listeners.chain(tunnel).collect()
     }
 
-    /// Connections through any door, now.
+    /// Connections through any frontend, now.
     pub(crate) fn active(&self) -> usize {
         self.budget.connections()
     }
@@ -111,19 +121,19 @@ impl Proxy {
     }
 }
 
-impl Door {
+impl Frontend {
     /// Starts a connection on its way. One that is over a limit is reset here, and costs no task.
     pub(crate) fn admit(self: &Arc<Self>, client: TcpStream, from: SocketAddr) {
         let dialled = match self.listen.ip().is_unspecified() {
             true => client.local_addr().ok().map(socket::canonical),
             false => Some(self.listen),
         };
-        let facts = Facts {
+        let facts = ConnectionFields {
             client: Some(from),
             from_vip: Some(self.config.vips.contains(from.ip())),
             destination: dialled,
             upstream: self.listener().map(|listener| listener.upstream),
-            ..Facts::default()
+            ..ConnectionFields::default()
         };
         let connection = self.proxy.telemetry.begin(&self.meter, facts);
         let most =
@@ -156,10 +166,10 @@ impl Door {
         }
     }
 
-    fn gate(&self) -> Option<&Gate> {
+    fn gate(&self) -> Option<&ListenerState> {
         match &self.way {
-            Way::Listener(gate) => Some(gate),
-            Way::Tunnel(_) => None,
+            FrontendKind::Listener(gate) => Some(gate),
+            FrontendKind::Tunnel(_) => None,
         }
     }
 
@@ -170,11 +180,11 @@ impl Door {
     }
 }
 
-impl Gate {
+impl ListenerState {
     fn new(listener: &Arc<Listener>, old: Option<&Self>) -> Self {
         let same_limit = old.filter(|old| old.listener.max_handshakes == listener.max_handshakes);
         let same_etcd = old.filter(|old| old.listener.upstream == listener.upstream);
-        let fresh = || Arc::new(Turns::new(listener.max_handshakes));
+        let fresh = || Arc::new(HandshakeLimiter::new(listener.max_handshakes));
         Self {
             listener: listener.clone(),
             handshakes: same_limit.map_or_else(fresh, |old| old.handshakes.clone()),

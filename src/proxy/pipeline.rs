@@ -10,7 +10,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsStream;
 
 use super::budget::Slot;
-use super::{Door, Way, listener, tunnel};
+use super::{Frontend, FrontendKind, listener, tunnel};
 use crate::relay::{Fault, Leg, Plain, ReadAhead, Relay, Side};
 use crate::socket::DialError;
 use crate::telemetry::{Check, Connection, Direction, Outcome};
@@ -46,13 +46,13 @@ pub(super) enum Stop {
 }
 
 pub(super) async fn serve(
-    door: Arc<Door>,
+    frontend: Arc<Frontend>,
     arrival: Box<Arrival>,
     connection: Connection,
     _slot: Slot,
 ) {
-    // Boxed for the same reason. It also takes the door, so no old config is kept alive.
-    let result = match Box::pin(establish(door, *arrival, &connection)).await {
+    // Boxed for the same reason. It also takes the frontend, so no old config is kept alive.
+    let result = match Box::pin(establish(frontend, *arrival, &connection)).await {
         Ok(Established { legs, late_checks }) => {
             join(record_open(&connection, late_checks), relay(legs, &connection)).await.1
         }
@@ -66,14 +66,16 @@ pub(super) async fn serve(
 }
 
 async fn establish(
-    door: Arc<Door>,
+    frontend: Arc<Frontend>,
     arrival: Arrival,
     connection: &Connection,
 ) -> Result<Established, Stop> {
-    match &door.way {
-        Way::Listener(gate) => listener::establish(&door, gate, arrival, connection).await,
-        Way::Tunnel(outbound) => {
-            Box::pin(tunnel::establish(&door, outbound, arrival, connection)).await
+    match &frontend.way {
+        FrontendKind::Listener(gate) => {
+            listener::establish(&frontend, gate, arrival, connection).await
+        }
+        FrontendKind::Tunnel(outbound) => {
+            Box::pin(tunnel::establish(&frontend, outbound, arrival, connection)).await
         }
     }
 }

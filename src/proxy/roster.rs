@@ -6,7 +6,7 @@ use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 
 use super::handshake;
-use super::listener::Visit;
+use super::listener::ClientConnection;
 use crate::config::Termination;
 use crate::etcd::{Url, members};
 use crate::pki::{Host, Identity};
@@ -15,7 +15,7 @@ use crate::pki::{Host, Identity};
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub(super) struct Roster(Mutex<Known>);
+pub(super) struct MemberCache(Mutex<Known>);
 
 #[derive(Default)]
 struct Known {
@@ -25,7 +25,7 @@ struct Known {
     urls: Option<Vec<Url>>,
 }
 
-impl Roster {
+impl MemberCache {
     /// The hosts in the members' peer URLs, loopback aside.
     ///
     /// Every caller gets an answer that is newer than its call, so a member that has just been
@@ -34,7 +34,7 @@ impl Roster {
     /// cluster.
     pub(super) async fn peer_hosts(
         &self,
-        visit: &Visit<'_>,
+        visit: &ClientConnection<'_>,
         termination: &Termination,
         own: &Identity,
     ) -> Vec<Host> {
@@ -47,7 +47,8 @@ impl Roster {
                 None => known.covers_until = Some(Instant::now()),
             }
         }
-        let initial = visit.door.config.etcd.settings.initial_cluster.iter().map(|(_, url)| url);
+        let initial =
+            visit.frontend.config.etcd.settings.initial_cluster.iter().map(|(_, url)| url);
         let urls: Vec<&Url> =
             known.urls.as_ref().map_or(initial.collect(), |urls| urls.iter().collect());
         let identifies =
@@ -56,13 +57,17 @@ impl Roster {
     }
 }
 
-async fn fetch(visit: &Visit<'_>, termination: &Termination, own: &Identity) -> Option<Vec<Url>> {
-    let (socket, _) = visit.door.dialler().dial(visit.gate.listener.upstream).await.ok()?;
+async fn fetch(
+    visit: &ClientConnection<'_>,
+    termination: &Termination,
+    own: &Identity,
+) -> Option<Vec<Url>> {
+    let (socket, _) = visit.frontend.dialler().dial(visit.gate.listener.upstream).await.ok()?;
     crate::socket::close_gracefully(&socket);
-    let thread = &visit.door.proxy.handshakes;
+    let thread = &visit.frontend.proxy.handshakes;
     // The handshake gets longer, since etcd logs a rejection for one that is abandoned.
     let connecting = handshake::connect(thread, termination, own, None, socket);
-    let stream = timeout(visit.door.config.timeouts.connect, connecting).await.ok()?.ok()?;
+    let stream = timeout(visit.frontend.config.timeouts.connect, connecting).await.ok()?.ok()?;
     let members = timeout(ANSWER_TIMEOUT, members::fetch(stream)).await.ok()?.ok()?;
     // An etcd that is still replaying its log lists nobody.
     (!members.is_empty()).then(|| members.iter().flat_map(members::Member::peer_urls).collect())

@@ -6,7 +6,7 @@ use std::io;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout_at};
 
-use super::listener::Visit;
+use super::listener::ClientConnection;
 use super::pipeline::{Established, Legs, Stop};
 use super::{callers, handshake};
 use crate::config::Termination;
@@ -16,7 +16,7 @@ use crate::telemetry::{Basis, Outcome};
 use crate::wire::Hello;
 
 pub(super) async fn establish(
-    visit: &Visit<'_>,
+    visit: &ClientConnection<'_>,
     termination: &Termination,
     hello: &Hello,
     client: TcpStream,
@@ -24,7 +24,7 @@ pub(super) async fn establish(
 ) -> Result<Established, Stop> {
     let serving = choose_certificate(&termination.certificates, hello, visit.destination.into());
     visit.check_server_san(hello, Some(&serving.leaf), Basis::Observed)?;
-    let (thread, protocol) = (&visit.door.proxy.handshakes, choose_protocol(hello));
+    let (thread, protocol) = (&visit.frontend.proxy.handshakes, choose_protocol(hello));
 
     let client = ReadAhead::new(client, opening);
     let accepting = handshake::accept(thread, termination, serving, protocol, client);
@@ -38,7 +38,7 @@ pub(super) async fn establish(
     // etcd is dialled only now, so nobody without a certificate reaches it.
     let (identity, late_checks) = callers::admit(visit, termination, &chain).await?;
     let upstream = visit.dial().await?;
-    let deadline = Instant::now() + visit.door.config.timeouts.handshake;
+    let deadline = Instant::now() + visit.frontend.config.timeouts.handshake;
     let connecting = handshake::connect(thread, termination, identity, protocol, upstream);
     let upstream = in_time(deadline, "upstream", connecting).await?;
     let upstream = upstream.map_err(|error| failed("upstream", error))?;

@@ -13,7 +13,7 @@ use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::Door;
+use super::Frontend;
 use super::opening::Opening;
 use super::pipeline::{Arrival, Established, LateCheck, Legs, Stop};
 use crate::config::Outbound;
@@ -34,14 +34,14 @@ struct Dialled {
 }
 
 pub(super) async fn establish(
-    door: &Door,
+    frontend: &Frontend,
     outbound: &Outbound,
     Arrival { client, .. }: Arrival,
     connection: &Connection,
 ) -> Result<Established, Stop> {
     // It is the request that names the destination.
     connection.note(|facts| facts.destination = None);
-    let timeouts = door.config.timeouts;
+    let timeouts = frontend.config.timeouts;
     let late = |_| Stop::with(Outcome::TimedOut, "the CONNECT request did not arrive in time");
     let deadline = Instant::now() + timeouts.handshake;
     if !matches!(timeout_at(deadline, client.peek(&mut [0])).await.map_err(late)?, Ok(1..)) {
@@ -49,12 +49,12 @@ pub(super) async fn establish(
     }
     let negotiating = timeout(
         timeouts.handshake + timeouts.connect,
-        negotiate(door, outbound, client, connection),
+        negotiate(frontend, outbound, client, connection),
     );
     let (mut client, early, dialled) = negotiating.await.map_err(late)??;
 
     let deadline = Instant::now() + timeouts.handshake;
-    let mut opening = Opening::new(early, deadline, &door.proxy.budget);
+    let mut opening = Opening::new(early, deadline, &frontend.proxy.budget);
     let mut first = [0];
     tokio::select! {
         biased;
@@ -69,14 +69,14 @@ pub(super) async fn establish(
         }
     }
     let late_checks =
-        dialled.peer.map(|peer| checks(door, dialled.source, peer)).unwrap_or_default();
+        dialled.peer.map(|peer| checks(frontend, dialled.source, peer)).unwrap_or_default();
     let relay = Relay::plain(client, dialled.upstream, opening.into_payload());
     Ok(Established { legs: Legs::Plain(Box::new(relay)), late_checks })
 }
 
 /// Answers one request. Gives back the client's socket, and any bytes that followed the request.
 async fn negotiate(
-    door: &Door,
+    frontend: &Frontend,
     outbound: &Outbound,
     mut client: TcpStream,
     connection: &Connection,
@@ -85,7 +85,7 @@ async fn negotiate(
     let service = service_fn(|request| {
         let (target, result) = (target(&request), &result);
         async move {
-            let dialled = async { dial(door, outbound, target?, connection).await }.await;
+            let dialled = async { dial(frontend, outbound, target?, connection).await }.await;
             let response = response(&dialled);
             *lock(result) = Some(dialled);
             Ok::<_, Infallible>(response)
@@ -119,19 +119,19 @@ fn target<B>(request: &Request<B>) -> Result<(Host, u16), Stop> {
 }
 
 async fn dial(
-    door: &Door,
+    frontend: &Frontend,
     outbound: &Outbound,
     (host, port): (Host, u16),
     connection: &Connection,
 ) -> Result<Dialled, Stop> {
     connection.note(|facts| facts.destination = host.ip().map(|ip| SocketAddr::new(ip, port)));
-    let settings = &door.config.etcd.settings;
+    let settings = &frontend.config.etcd.settings;
     let mut own_urls = settings.listen_client_urls.iter().chain(&settings.advertise_client_urls);
     let is_own = own_urls.any(|url| url.port == port && same_host(&url.host, &host));
     if !is_own && !outbound.peer_ports.contains(&port) {
         return Err(Stop::denied(format_args!("{port} is not a peer port")));
     }
-    let mut addresses = door.config.resolver.addresses(&host).await;
+    let mut addresses = frontend.config.resolver.addresses(&host).await;
     let mut failure = Stop::with(Outcome::DialFailed, format_args!("cannot resolve {host}"));
     if let Some(allowed) =
         outbound.destinations.as_ref().filter(|_| !is_own && !addresses.is_empty())
@@ -139,7 +139,7 @@ async fn dial(
         addresses.retain(|address| allowed.contains(*address));
         failure = Stop::denied("the destination is not in outbound.destinations");
     }
-    let dialler = door.dialler();
+    let dialler = frontend.dialler();
     // Last comes a family with no pin, whose error says least.
     addresses.sort_by_key(|address| dialler.pins.toward(*address).is_none());
     for (index, address) in addresses.into_iter().enumerate() {
@@ -190,10 +190,11 @@ fn response(dialled: &Result<Dialled, Stop>) -> Response<String> {
     response
 }
 
-fn checks(door: &Door, source: IpAddr, peer: SocketAddr) -> Vec<LateCheck> {
+fn checks(frontend: &Frontend, source: IpAddr, peer: SocketAddr) -> Vec<LateCheck> {
     let check = |(name, source)| {
-        let sans = door.config.etcd.dial_cert.as_ref().map(|certificate| certificate.sans.clone());
-        let resolver = door.config.resolver.clone();
+        let sans =
+            frontend.config.etcd.dial_cert.as_ref().map(|certificate| certificate.sans.clone());
+        let resolver = frontend.config.resolver.clone();
         async move { Check::of_source(name, Basis::Predicted, sans, source, &resolver).await }
             .boxed()
     };

@@ -13,14 +13,14 @@ use crate::telemetry::Outcome;
 const GRACE: Duration = Duration::from_secs(1);
 const LOOK_AGAIN: Duration = Duration::from_millis(100);
 
-pub(super) struct Turns {
+pub(super) struct HandshakeLimiter {
     permits: Semaphore,
     waiting: AtomicUsize,
 }
 
 struct Waiting<'a>(&'a AtomicUsize);
 
-impl Turns {
+impl HandshakeLimiter {
     pub(super) fn new(at_once: usize) -> Self {
         Self { permits: Semaphore::new(at_once), waiting: AtomicUsize::new(0) }
     }
@@ -66,7 +66,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_stalled_handshake_gives_way_to_one_that_waits() {
-        let (turns, deadline) = (Turns::new(1), Instant::now() + 60 * GRACE);
+        let (turns, deadline) = (HandshakeLimiter::new(1), Instant::now() + 60 * GRACE);
         let (stalled, next) =
             tokio::join!(turns.take(deadline, pending::<()>()), turns.take(deadline, ready(())));
         assert!(matches!(stalled, Err(Stop::With(Outcome::OverLimit, _))));

@@ -48,7 +48,7 @@ pub(crate) struct Relay<L> {
 
 impl Relay<Plain> {
     pub(crate) fn plain(client: TcpStream, upstream: TcpStream, opening: Vec<u8>) -> Self {
-        Self::new(Plain::Watched(client), Plain::Watched(upstream), opening)
+        Self::new(Plain::FileWatcher(client), Plain::FileWatcher(upstream), opening)
     }
 }
 

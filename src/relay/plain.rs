@@ -13,7 +13,7 @@ use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
 pub(crate) enum Plain {
-    Watched(TcpStream),
+    FileWatcher(TcpStream),
     /// Used directly, until it would block.
     Unwatched(std::net::TcpStream),
     /// The kernel refused a change between the two, and that closed the socket.
@@ -24,7 +24,7 @@ impl Plain {
     /// Nobody may be waiting for this leg, since they would never be woken.
     pub(super) fn unwatch(&mut self) -> io::Result<()> {
         *self = match std::mem::replace(self, Self::Lost) {
-            Self::Watched(stream) => Self::Unwatched(stream.into_std()?),
+            Self::FileWatcher(stream) => Self::Unwatched(stream.into_std()?),
             other => other,
         };
         Ok(())
@@ -32,18 +32,18 @@ impl Plain {
 
     fn watch(&mut self) -> io::Result<&mut TcpStream> {
         *self = match std::mem::replace(self, Self::Lost) {
-            Self::Unwatched(stream) => Self::Watched(TcpStream::from_std(stream)?),
+            Self::Unwatched(stream) => Self::FileWatcher(TcpStream::from_std(stream)?),
             other => other,
         };
         match self {
-            Self::Watched(stream) => Ok(stream),
+            Self::FileWatcher(stream) => Ok(stream),
             _ => Err(ErrorKind::NotConnected.into()),
         }
     }
 
     pub(super) fn socket(&self) -> io::Result<SockRef<'_>> {
         match self {
-            Self::Watched(stream) => Ok(stream.into()),
+            Self::FileWatcher(stream) => Ok(stream.into()),
             Self::Unwatched(stream) => Ok(stream.into()),
             Self::Lost => Err(ErrorKind::NotConnected.into()),
         }

@@ -1,7 +1,5 @@
 //! Keeps the choice of address, and the route, true to the config and to the node.
 
-use std::collections::HashSet;
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,7 +10,6 @@ use tracing::{info, warn};
 use super::answers::Answers;
 use super::apply::{self, Applied};
 use super::intent::{Intent, Survey};
-use super::sockets::PeerSockets;
 use super::{RouteError, during, installed_pins};
 use crate::config::{Config, Mode};
 use crate::node::{Events, Netlink, NodeAddress, PinState, Pins, RouteState};
@@ -53,18 +50,9 @@ pub(crate) async fn keep(
         publish(&state, now);
 
         let earliest = Instant::now() + (began.elapsed() * GAP_PER_WORK).clamp(MIN_GAP, MAX_GAP);
-        loop {
-            tokio::select! {
-                Ok(()) = config.changed() => break,
-                () = keeper.events.changed() => {}
-                () = keeper.answers.changed() => {}
-                () = sleep_until(due) => {}
-                () = keeper.sockets.due() => {
-                    keeper.sockets.poll(&keeper.config, &keeper.netlink, &keeper.addresses).await;
-                    continue;
-                }
-            }
-            break sleep_until(earliest.max(Instant::now() + SETTLE)).await;
+        let reloaded = tokio::select! { Ok(()) = config.changed() => true, () = keeper.events.changed() => false, () = keeper.answers.changed() => false, () = sleep_until(due) => false };
+        if !reloaded {
+            sleep_until(earliest.max(Instant::now() + SETTLE)).await;
         }
         keeper.reload(&config.borrow_and_update());
     }
@@ -76,9 +64,6 @@ struct Keeper {
     netlink: Netlink,
     events: Events,
     answers: Answers,
-    sockets: PeerSockets,
-    /// As of the last pass.
-    addresses: Vec<NodeAddress>,
     pins: Pins,
     intents: Vec<Intent>,
     /// This process has been in `route` mode, so the route is its own to remove. Otherwise one
@@ -92,9 +77,7 @@ impl Keeper {
         Ok(Self {
             events: Events::subscribe().map_err(during("follow the kernel's events"))?,
             answers: Answers::new(config.resolver.clone()),
-            sockets: PeerSockets::new(telemetry.clone()),
             pins: installed_pins(&config, &netlink).await,
-            addresses: Vec::new(),
             intents: Vec::new(),
             owns_route: false,
             config,
@@ -125,8 +108,6 @@ impl Keeper {
             false => self.give_up_route().await,
         };
         self.pins = survey.pins();
-        let before = std::mem::replace(&mut self.addresses, addresses);
-        self.watch_sockets(&before).await;
         Ok(PinState { choice: survey.choice.map_err(|failure| failure.to_string()), route })
     }
 
@@ -160,24 +141,6 @@ impl Keeper {
             self.owns_route = false;
         }
         RouteState::Off
-    }
-
-    /// After the route, so that what is destroyed is redialled from the pinned address.
-    async fn watch_sockets(&mut self, before: &[NodeAddress]) {
-        let present: HashSet<IpAddr> = self.addresses.iter().map(|own| own.address).collect();
-        let is_gone = |address: &IpAddr| !present.contains(address);
-        let departed: Vec<IpAddr> = before.iter().map(|own| own.address).filter(is_gone).collect();
-        let is_new = self.sockets.follow(&self.config, self.pins);
-        if is_new || !departed.is_empty() {
-            self.sockets.poll(&self.config, &self.netlink, &self.addresses).await;
-            // The pinned address may be back in a moment, and its sockets with it. Any other
-            // address that has gone is taken for a VIP.
-            let is_stranded = |source: IpAddr| {
-                let replaced = departed.contains(&source) && self.pins.toward(source).is_some();
-                replaced || self.config.vips.contains(source) && is_gone(&source)
-            };
-            self.sockets.destroy(is_stranded).await;
-        }
     }
 }
 

@@ -10,7 +10,6 @@ mod judge;
 mod keeper;
 mod plan;
 mod regions;
-mod sockets;
 mod verify;
 
 use std::io;

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Instant, SystemTime};
 
 use super::record::{End, Record};
-use super::{Check, Facts, Meter, Outcome, Path, Telemetry, lock};
+use super::{Check, ConnectionFields, Meter, Outcome, Path, Telemetry, lock};
 
 /// Writes its `close` record when dropped, so no way out of a task can lose it. One that is
 /// dropped without [`Connection::close`] was cut by shutdown.
@@ -33,7 +33,7 @@ pub(super) struct Shared {
     pub(super) run: Arc<str>,
     pub(super) began: Instant,
     pub(super) meter: Arc<Meter>,
-    pub(super) facts: Mutex<Facts>,
+    pub(super) facts: Mutex<ConnectionFields>,
     bytes: [AtomicU64; 2],
     bytes_known: AtomicBool,
     opened: AtomicBool,
@@ -44,7 +44,7 @@ impl Connection {
         telemetry: &Arc<Telemetry>,
         meter: &Arc<Meter>,
         id: u64,
-        facts: Facts,
+        facts: ConnectionFields,
     ) -> Self {
         let shared = Shared {
             id,
@@ -63,7 +63,7 @@ impl Connection {
     }
 
     /// Adds to what is known. Call it before [`Connection::open`].
-    pub(crate) fn note(&self, edit: impl FnOnce(&mut Facts)) {
+    pub(crate) fn note(&self, edit: impl FnOnce(&mut ConnectionFields)) {
         edit(&mut lock(&self.shared.facts));
     }
 

@@ -9,18 +9,19 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 
-use super::outlet::{Line, Outlet};
+use super::outlet::{Line, LineQueue};
 
 const MAX_QUEUED_LINES: usize = 1024;
 
 #[derive(Clone)]
-pub(crate) struct Log(Arc<Outlet<Vec<u8>>>);
+pub(crate) struct Log(Arc<LineQueue<Vec<u8>>>);
 
 impl Log {
     /// Sends this crate's `tracing` events to standard error. Libraries' events are left out,
     /// since they may quote the network.
     pub(crate) fn start() -> io::Result<Self> {
-        let log = Self(Outlet::start("log", io::stderr(), MAX_QUEUED_LINES, Default::default())?);
+        let log =
+            Self(LineQueue::start("log", io::stderr(), MAX_QUEUED_LINES, Default::default())?);
         let writer = log.clone();
         let own = Targets::new().with_target(env!("CARGO_CRATE_NAME"), Level::INFO);
         let format = tracing_subscriber::fmt().with_target(false);

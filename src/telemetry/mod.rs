@@ -18,9 +18,9 @@ pub(crate) use check::{Basis, Check, Verdict};
 use connection::Shared;
 pub(crate) use connection::{Connection, Direction};
 pub(crate) use metrics::{Meter, Metrics};
-use outlet::Outlet;
+use outlet::LineQueue;
 use record::Record;
-pub(crate) use record::{Facts, Outcome, Path};
+pub(crate) use record::{ConnectionFields, Outcome, Path};
 
 pub(crate) use crate::config::CheckName;
 use crate::config::RecordSink;
@@ -36,7 +36,7 @@ pub(crate) struct Telemetry {
     pub(crate) run: Arc<str>,
     next_id: AtomicU64,
     to_stdout: AtomicBool,
-    stdout: Arc<Outlet<Record>>,
+    stdout: Arc<LineQueue<Record>>,
     books: Mutex<Books>,
 }
 
@@ -55,7 +55,7 @@ impl Telemetry {
         let metrics = Metrics::new();
         let dropped = metrics.records_dropped.clone();
         Ok(Arc::new(Self {
-            stdout: Outlet::start("records", io::stdout(), MAX_QUEUED_RECORDS, dropped)?,
+            stdout: LineQueue::start("records", io::stdout(), MAX_QUEUED_RECORDS, dropped)?,
             run: format!("{:06x}", RandomState::new().hash_one(0) & 0xff_ffff).into(),
             next_id: AtomicU64::new(1),
             to_stdout: AtomicBool::new(true),
@@ -69,7 +69,11 @@ impl Telemetry {
     }
 
     /// Begins a connection's account. Its `close` record is written when it is dropped.
-    pub(crate) fn begin(self: &Arc<Self>, meter: &Arc<Meter>, facts: Facts) -> Connection {
+    pub(crate) fn begin(
+        self: &Arc<Self>,
+        meter: &Arc<Meter>,
+        facts: ConnectionFields,
+    ) -> Connection {
         Connection::new(self, meter, self.next_id.fetch_add(1, Relaxed), facts)
     }
 

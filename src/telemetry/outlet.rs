@@ -21,7 +21,7 @@ pub(super) trait Line: Send + 'static {
     fn write_to(&self, out: &mut Vec<u8>);
 }
 
-pub(super) struct Outlet<T> {
+pub(super) struct LineQueue<T> {
     state: Mutex<State<T>>,
     wake: Condvar,
     dropped: Counter,
@@ -35,7 +35,7 @@ struct State<T> {
     writer_waits: bool,
 }
 
-impl<T: Line> Outlet<T> {
+impl<T: Line> LineQueue<T> {
     pub(super) fn start(
         thread_name: &str,
         output: impl AsFd + Send + 'static,
@@ -139,7 +139,7 @@ mod tests {
     fn a_blocked_output_costs_counted_lines_and_keeps_the_rest_whole() {
         let (reader, writer) = io::pipe().unwrap();
         let dropped = Counter::default();
-        let outlet = Outlet::start("test", writer, 100, dropped.clone()).unwrap();
+        let outlet = LineQueue::start("test", writer, 100, dropped.clone()).unwrap();
         let line = "x".repeat(999);
         (0..1000).for_each(|_| outlet.push(format!("{line}\n").into_bytes()));
 
@@ -153,7 +153,7 @@ mod tests {
     fn a_closed_output_costs_counted_lines() {
         let (_, writer) = io::pipe().unwrap();
         let dropped = Counter::default();
-        let outlet = Outlet::start("test", writer, 100, dropped.clone()).unwrap();
+        let outlet = LineQueue::start("test", writer, 100, dropped.clone()).unwrap();
         (0..3).for_each(|_| outlet.push(b"x\n".to_vec()));
         outlet.flush(PATIENCE);
         assert_eq!(dropped.get(), 3);

@@ -17,7 +17,7 @@ const MAX_CN_CHARS: usize = 256;
 
 /// What is known of a connection. `None` is recorded as null.
 #[derive(Debug, Default, Serialize)]
-pub(crate) struct Facts {
+pub(crate) struct ConnectionFields {
     pub(crate) client: Option<SocketAddr>,
     pub(crate) from_vip: Option<bool>,
     pub(crate) destination: Option<SocketAddr>,
@@ -89,7 +89,7 @@ struct Written<'a> {
     path: &'static str,
     listener: Option<&'a str>,
     #[serde(flatten)]
-    facts: &'a Facts,
+    facts: &'a ConnectionFields,
     #[serde(flatten)]
     end: Option<WrittenEnd<'a>>,
 }
@@ -234,8 +234,10 @@ mod tests {
         telemetry.send_records(RecordSink::None);
         let meter = telemetry.metrics.meter(Path::Passthrough, Some("client"));
         let sni = "a\"\n\u{1b}\u{9b}\u{202e}";
-        let connection =
-            telemetry.begin(&meter, Facts { sni: Some(sni.into()), ..Facts::default() });
+        let connection = telemetry.begin(
+            &meter,
+            ConnectionFields { sni: Some(sni.into()), ..ConnectionFields::default() },
+        );
         connection.open();
         connection.moved(Direction::Up, 7);
         assert_eq!(telemetry.live(10).1, 1);

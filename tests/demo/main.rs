@@ -1,7 +1,5 @@
 //! `make demo`: the VIP cluster, before and after sourcepin. Everything shown is read from the running programs.
 
-#[path = "../lab/mod.rs"]
-mod lab;
 mod screen;
 
 use std::thread::sleep;

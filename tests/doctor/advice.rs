@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use crate::lab::{self, CertSpec, Run, SOURCEPIN, Version};
 use crate::support::*;
 use crate::text::refusal;
+use lab::{CertSpec, Run, Version, binary};
 
 #[test]
 fn a_reissue_replaces_the_certificate_or_changes_nothing() {
@@ -45,7 +45,7 @@ fn a_named_file_that_does_not_exist_is_an_error() {
             doctor_with_config(&member, "").only(id);
             fs::rename(&aside, file).unwrap();
         }
-        let mut down = on_node(&member.host, SOURCEPIN);
+        let mut down = on_node(&member.host, binary());
         let printed = down.args(["doctor", "--etcd"]).arg(member.manifest()).run();
         assert!(printed.ends_with("0 errors, 0 warnings, 1 info.\n"), "{printed}");
     });

@@ -1,7 +1,7 @@
 //! Faults built with real etcd. Both commands must name each, and the printed fix must end it.
 
-use crate::lab::{self, CertSpec, Cluster, Member, Run, VIP, Version, eventually, tool};
 use crate::support::*;
+use lab::{CertSpec, Cluster, Member, Run, VIP, Version, eventually, tool};
 
 #[test]
 fn wrong_source_is_cured_by_the_printed_command() {

@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use crate::lab::{self, ADDRESSES, Host, Process, Run, SOURCEPIN, VIP, Version, eventually, tool};
 use crate::support::*;
+use lab::{ADDRESSES, Host, Process, Run, VIP, Version, binary, eventually, tool};
 
 fn kubeadm(host: &Host, address: &str, phases: &[&str]) {
     let members: Vec<String> =
@@ -97,7 +97,7 @@ fn a_kubeadm_cluster_is_found_healthy_with_no_flags() {
         }
         explain(post).assert_clean();
 
-        let text = on_node(&hosts[0], SOURCEPIN).arg("doctor").run();
+        let text = on_node(&hosts[0], binary()).arg("doctor").run();
         assert!(
             text.contains("https://192.168.9.151:2380  192.168.9.150  ok\n")
                 && text.ends_with("No address or certificate fault found.\n"),
@@ -111,7 +111,7 @@ fn a_kubeadm_cluster_is_found_healthy_with_no_flags() {
             let mut command = on_node(&hosts[0], "setpriv");
             Report::of(
                 command
-                    .args(["--bounding-set=-all", "--inh-caps=-all", SOURCEPIN, "doctor", "--json"])
+                    .args(["--bounding-set=-all", "--inh-caps=-all", binary(), "doctor", "--json"])
                     .finish(),
             )
         };

@@ -1,8 +1,5 @@
 //! `doctor` and `explain`, from outside.
 
-#[path = "../lab/mod.rs"]
-mod lab;
-
 mod advice;
 mod cured;
 mod healthy;

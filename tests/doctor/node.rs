@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use crate::lab::{self, Ca, CertSpec, Run, SOURCEPIN, Sourcepin};
 use crate::support::*;
+use lab::{Ca, CertSpec, Run, Sourcepin, binary};
 
 const KEEPALIVED: &str = "etc/keepalived/keepalived.conf";
 
@@ -219,8 +219,7 @@ fn missing_settings_are_a_note_and_a_wrong_path_is_an_error() {
         for arguments in
             ["--etcd /absent", "--config /absent", "--vip nonsense", "--endpoint 10.0.0.1"]
         {
-            let finished =
-                host.command(SOURCEPIN).arg("doctor").args(arguments.split(' ')).finish();
+            let finished = host.command(binary()).arg("doctor").args(arguments.split(' ')).finish();
             let culprit = arguments.split(' ').nth(1).unwrap();
             assert!(finished.code == Some(2) && finished.stderr.contains(culprit), "{finished:?}");
         }

@@ -3,9 +3,9 @@
 use std::io::Write;
 use std::process::{Command, Stdio};
 
-use crate::lab::{Run, SOURCEPIN};
 use crate::support::*;
 use crate::text::{ROUTES, refusal};
+use lab::{Run, binary};
 
 const JSON: &str = r#"{"level":"warn","ts":"2024-03-01T10:00:00.1Z","caller":"embed/config_logging.go:160","msg":"rejected connection","remote-addr":"192.168.9.153:50412","server-name":"","ip-addresses":["192.168.9.150","127.0.0.1","::1"],"dns-names":["cp1","localhost"],"error":"tls: \"192.168.9.153\" does not match any of DNSNames [\"cp1\" \"localhost\"] (lookup cp1 on 10.0.0.53:53: no such host)"}"#;
 
@@ -106,7 +106,7 @@ fn a_flood_of_one_fault_keeps_the_report_short_and_hides_no_other() {
 
 #[test]
 fn memory_stays_bounded_on_an_endless_line() {
-    let mut child = Command::new(SOURCEPIN)
+    let mut child = Command::new(binary())
         .arg("explain")
         .stdin(Stdio::piped())
         .stdout(Stdio::null())
@@ -168,7 +168,7 @@ fn evidence_is_joined_across_files_and_coloured_on_a_terminal() {
     let (log, routes) = (folder.path().join("log"), folder.path().join("routes"));
     std::fs::write(&log, JSON).unwrap();
     std::fs::write(&routes, ROUTES).unwrap();
-    let line = format!("'{SOURCEPIN}' explain '{}' '{}'", log.display(), routes.display());
+    let line = format!("'{}' explain '{}' '{}'", binary(), log.display(), routes.display());
     let shown = Command::new("script")
         .args(["-qec", &line, "/dev/null"])
         .env_remove("NO_COLOR")

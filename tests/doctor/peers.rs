@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use crate::lab::{self, CertSpec, Cluster, Member, Run, Sourcepin, Version, eventually};
 use crate::support::*;
+use lab::{CertSpec, Cluster, Member, Run, Sourcepin, Version, eventually};
 
 /// The second member runs. The first, whose node is examined, is down.
 fn with_a_peer(test: impl FnOnce(&lab::Lab, &Cluster, &Member)) {

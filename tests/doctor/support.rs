@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 use rcgen::{BasicConstraints, IsCa, Issuer, KeyPair, KeyUsagePurpose};
 use serde::Deserialize;
 
-use crate::lab::{Ca, CertSpec, Finished, Host, Lab, Member, Run, SOURCEPIN, Version, tool};
+use lab::{Ca, CertSpec, Finished, Host, Lab, Member, Run, Version, binary, tool};
 
 #[derive(Debug, Deserialize, PartialEq)]
 pub struct Report {
@@ -123,7 +123,7 @@ pub fn on_node(host: &Host, program: impl AsRef<OsStr>) -> Command {
 #[track_caller]
 pub fn doctor_on(host: &Host, arguments: &str) -> Report {
     Report::of(
-        on_node(host, SOURCEPIN)
+        on_node(host, binary())
             .args(["doctor", "--json"])
             .args(arguments.split_whitespace())
             .finish(),
@@ -143,7 +143,7 @@ pub fn doctor_with_config(member: &Member, config: &str) -> Report {
 }
 
 pub fn run_explain(arguments: &[&str], input: &[u8]) -> Finished {
-    let mut command = Command::new(SOURCEPIN);
+    let mut command = Command::new(binary());
     command
         .arg("explain")
         .args(arguments)
@@ -226,10 +226,10 @@ impl NodeCa {
 }
 
 /// Two members of one cluster, at 10.0.0.1 and 10.0.0.2 in a /16, not started.
-pub fn pair(lab: &Lab, version: Version) -> crate::lab::Cluster {
+pub fn pair(lab: &Lab, version: Version) -> lab::Cluster {
     let nodes = [("node1", "10.0.0.1"), ("node2", "10.0.0.2")];
     let nodes = nodes.map(|(name, address)| (lab.host(name, &[&format!("{address}/16")]), address));
-    let mut cluster = crate::lab::Cluster::on(&nodes, Ca::new("etcd-ca"), version);
+    let mut cluster = lab::Cluster::on(&nodes, Ca::new("etcd-ca"), version);
     for member in &mut cluster.members {
         member.set("heartbeat-interval", "50").set("election-timeout", "500");
     }
@@ -241,7 +241,7 @@ pub fn start_serving(member: &mut Member) {
     let starts = member.log().matches("started remote peer").count()
         + member.log().matches("started peer").count();
     member.start();
-    crate::lab::eventually("etcd serves its peers", || {
+    lab::eventually("etcd serves its peers", || {
         member.process().assert_running();
         member.log().matches("started remote peer").count()
             + member.log().matches("started peer").count()

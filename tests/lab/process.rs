@@ -13,7 +13,12 @@ use super::{eventually, eventually_some};
 
 /// The path of a program that `scripts/tools.sh` fetched.
 pub fn tool(name: &str) -> PathBuf {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("target/tools/bin").join(name);
+    let path = Path::new(env!("CARGO_MANIFEST_DIR"))
+        .ancestors()
+        .nth(2)
+        .unwrap()
+        .join("target/tools/bin")
+        .join(name);
     assert!(
         path.exists(),
         "{name} is missing. Run `make tools`, or scripts/tools.sh with the group that names it"

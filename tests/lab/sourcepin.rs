@@ -1,18 +1,26 @@
 //! A running `sourcepin run`.
 
-use std::fs;
 use std::net::SocketAddr;
 use std::ops::{Deref, DerefMut};
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::LazyLock;
+use std::{env, fs};
 
 use serde_json::{Value, json};
 
 use super::{Finished, Host, PATIENCE, Process, Response, Run, eventually, eventually_some};
 
-/// The binary under test.
-pub const SOURCEPIN: &str = env!("CARGO_BIN_EXE_sourcepin");
 const CONFIG: &str = "sourcepin.yaml";
+
+/// The binary under test: `LAB_SOURCEPIN` if that is set, and else the one that cargo built.
+pub fn binary() -> &'static str {
+    static PATH: LazyLock<String> = LazyLock::new(|| {
+        let path = env::var("LAB_SOURCEPIN").or_else(|_| env::var("CARGO_BIN_EXE_sourcepin"));
+        path.expect("run this through `cargo test`, or name a binary in LAB_SOURCEPIN")
+    });
+    &PATH
+}
 
 /// Derefs to its [`Process`], for `stderr`, `signal`, `wait_exit` and the rest.
 pub struct Sourcepin {
@@ -35,10 +43,10 @@ impl Sourcepin {
 
     /// Runs without waiting.
     pub fn spawn(host: &Host, config: &str) -> Self {
-        Self::spawn_with(host, host.command(SOURCEPIN), config)
+        Self::spawn_with(host, host.command(binary()), config)
     }
 
-    /// Runs `command`, which may wrap [`SOURCEPIN`] in `setpriv` or `prlimit`, with `run --config FILE` added.
+    /// Runs `command`, which may wrap [`binary`] in `setpriv` or `prlimit`, with `run --config FILE` added.
     pub fn spawn_with(host: &Host, mut command: Command, config: &str) -> Self {
         let config = host.write(CONFIG, config);
         let process = command
@@ -50,7 +58,7 @@ impl Sourcepin {
 
     /// Runs a subcommand that ends by itself, such as `check` or `pin`, with this config.
     pub fn once(host: &Host, subcommand: &str, config: impl AsRef<[u8]>) -> Finished {
-        host.command(SOURCEPIN)
+        host.command(binary())
             .args([subcommand, "--config"])
             .arg(host.write(CONFIG, config))
             .finish()

@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-use crate::lab::{self, Run, Sourcepin, VIP, Version, eventually};
 use crate::rig::{LISTENER_ON_VIP, NODE, Rig, Site};
+use lab::{Run, Sourcepin, VIP, Version, eventually};
 
 #[test]
 fn metrics_count_connections_bytes_and_failed_checks() {

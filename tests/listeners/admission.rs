@@ -2,8 +2,8 @@
 
 use std::io::Write;
 
-use crate::lab::{self, Sourcepin, VIP, Version, check};
 use crate::rig::{LISTENER, LISTENER_ON_VIP, NODE, Rig, Site, Upstream, expect};
+use lab::{Sourcepin, VIP, Version, check};
 
 #[test]
 fn allow_from_admits_only_its_addresses() {

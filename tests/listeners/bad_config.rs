@@ -1,7 +1,7 @@
 //! A bad config is refused with its file, line and key, and what is allowed.
 
-use crate::lab::{self, Host, Lab, Sourcepin, Version};
 use crate::rig::Site;
+use lab::{Host, Lab, Sourcepin, Version};
 
 /// Lines 1 to 4. A test's own listener keys start on line 5.
 const LISTENER: &str = "version: 1\nsource: 192.168.9.150\nlisteners:\n  - name: client\n";
@@ -224,7 +224,7 @@ fn a_file_that_is_not_a_config_is_refused_at_once() {
 
         for path in ["/run/lab/absent.yaml", "/run/lab", "/dev/zero"] {
             let refusal =
-                lab::Run::finish(node.command(lab::SOURCEPIN).args(["check", "--config", path]));
+                lab::Run::finish(node.command(lab::binary()).args(["check", "--config", path]));
             assert!(refusal.code == Some(2) && refusal.stderr.contains(path), "{refusal:?}");
         }
     });

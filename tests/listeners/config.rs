@@ -4,8 +4,8 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use crate::lab::{self, CertSpec, Host, Run, SOURCEPIN, Sourcepin, VIP, Version, eventually};
 use crate::rig::{NODE, Site, Upstream, send, source_of};
+use lab::{CertSpec, Host, Run, Sourcepin, VIP, Version, binary, eventually};
 
 /// The source that a new connection to a peer port gets.
 fn peer_source(site: &Site) -> String {
@@ -113,10 +113,10 @@ fn with_no_config_kubeadm_s_manifest_is_read_and_peer_dials_are_pinned() {
     lab::run(|lab| {
         let site = Site::new(lab, Version::V3_5);
         install_kubeadm_files(&site);
-        assert!(site.node.command(SOURCEPIN).arg("check").run().contains(NODE));
+        assert!(site.node.command(binary()).arg("check").run().contains(NODE));
         assert_eq!(peer_source(&site), VIP);
 
-        let _shim = site.node.command(SOURCEPIN).arg("run").background("sourcepin");
+        let _shim = site.node.command(binary()).arg("run").background("sourcepin");
         eventually("it is ready", || {
             site.node.get("127.0.0.1:2391", "/readyz").is_ok_and(|ready| ready.status == 200)
         });
@@ -129,7 +129,7 @@ fn a_missing_net_admin_is_named() {
     lab::run(|lab| {
         let site = Site::new(lab, Version::V3_5);
         let mut command = site.node.command("setpriv");
-        command.args(["--bounding-set=-net_admin", "--inh-caps=-net_admin", SOURCEPIN]);
+        command.args(["--bounding-set=-net_admin", "--inh-caps=-net_admin", binary()]);
         let shim = Sourcepin::spawn_with(&site.node, command, &site.config("outbound:"));
         shim.wait_output("NET_ADMIN");
         assert_eq!(peer_source(&site), VIP);

@@ -1,7 +1,7 @@
 //! Health checks, which must not fill etcd's log.
 
-use crate::lab::{self, Version, eventually, haproxy};
 use crate::rig::{LISTENER, NODE, Rig, Site};
+use lab::{Version, eventually, haproxy};
 
 const PROBES: &str = "sourcepin_probes_total";
 

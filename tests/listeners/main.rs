@@ -1,8 +1,5 @@
 //! sourcepin from the outside: the VIP cluster, passthrough listeners, the admin endpoints and the config.
 
-#[path = "../lab/mod.rs"]
-mod lab;
-
 mod admin;
 mod admission;
 mod bad_config;

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use crate::lab::{self, assert_fields, check};
 use crate::rig::{LISTENER, Rig, expect};
+use lab::{assert_fields, check};
 
 const HEADER: usize = 5;
 

@@ -4,8 +4,8 @@ use std::io::Write;
 
 use serde_json::json;
 
-use crate::lab::{self, Host, Lab, Process, VIP, assert_fields, check, haproxy};
 use crate::rig::{LISTENER, NODE, Rig, expect, source_of};
+use lab::{Host, Lab, Process, VIP, assert_fields, check, haproxy};
 
 const FROM_THE_CLIENT_HOST: &str = "proxy_protocol_from: [192.168.9.10]";
 

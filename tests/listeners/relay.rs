@@ -8,9 +8,9 @@ use std::time::Duration;
 use serde_json::json;
 use socket2::SockRef;
 
-use crate::lab::{self, Run, Sourcepin, VIP, Version, address, assert_fields, check, eventually};
 use crate::rig::{CLIENT, CLIENT_V6, LISTENER, LISTENER_ON_VIP, NODE, NODE_V6};
 use crate::rig::{Rig, Site, Upstream, expect, send, source_of};
+use lab::{Run, Sourcepin, VIP, Version, address, assert_fields, check, eventually};
 
 #[test]
 fn bytes_pass_unchanged_in_both_directions_and_are_counted() {

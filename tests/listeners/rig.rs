@@ -5,7 +5,7 @@ use std::net::{TcpListener, TcpStream};
 
 use serde_json::Value;
 
-use crate::lab::{
+use lab::{
     Ca, CertSpec, Host, Lab, Member, PATIENCE, Sourcepin, TlsClient, VIP, Version, eventually_some,
 };
 

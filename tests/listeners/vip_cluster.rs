@@ -2,9 +2,9 @@
 
 use serde_json::json;
 
-use crate::lab::{self, Cluster, Run, Sourcepin, VIP, Version};
-use crate::lab::{address, assert_fields, check, eventually, haproxy};
 use crate::rig::{CLIENT, NODE, Site};
+use lab::{Cluster, Run, Sourcepin, VIP, Version};
+use lab::{address, assert_fields, check, eventually, haproxy};
 
 #[test]
 fn the_holder_of_the_vip_can_join_only_with_sourcepin() {

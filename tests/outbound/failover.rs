@@ -1,8 +1,8 @@
 //! keepalived moves the VIP under continuous writes, and etcd does not notice.
 
-use crate::lab::{self, ADDRESSES, Cluster, Signal, Sourcepin, Version, eventually};
 use crate::rig::{Rig, shim};
 use crate::writer::Writer;
+use lab::{ADDRESSES, Cluster, Signal, Sourcepin, Version, eventually};
 
 #[test]
 fn ten_failovers_bring_no_rejection_election_or_failed_write() {

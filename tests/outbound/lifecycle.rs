@@ -1,7 +1,7 @@
 //! The route outlives the process: `pin`, `unpin`, restarts, reloads and missing privilege.
 
-use crate::lab::{self, Host, Run, SOURCEPIN, Signal, Sourcepin, eventually};
 use crate::support::*;
+use lab::{Host, Run, Signal, Sourcepin, binary, eventually};
 
 #[track_caller]
 fn assert_sources(node: &Host, expected: fn(Side) -> &'static str) {
@@ -158,7 +158,7 @@ fn a_missing_net_admin_says_what_to_add() {
         let pin = attempt("pin");
         assert!(pin.code == Some(1) && pin.stderr.contains("add NET_ADMIN"), "{pin:?}");
         // It can still verify and record a pin that root made.
-        node.command(SOURCEPIN).args(["pin", "--config"]).arg(&shim.config).run();
+        node.command(binary()).args(["pin", "--config"]).arg(&shim.config).run();
         shim.wait_ready();
         let unpin = attempt("unpin");
         assert!(unpin.code == Some(1) && unpin.stderr.contains("add NET_ADMIN"), "{unpin:?}");

@@ -3,9 +3,6 @@
 // The tests play etcd, whose dials are unpinned.
 #![allow(clippy::disallowed_methods)]
 
-#[path = "../lab/mod.rs"]
-mod lab;
-
 mod failover;
 mod lifecycle;
 mod neighbours;

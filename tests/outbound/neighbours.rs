@@ -2,8 +2,8 @@
 
 use std::io::{BufRead, BufReader};
 
-use crate::lab::{self, Run, Sourcepin, eventually};
 use crate::support::*;
+use lab::{Run, Sourcepin, eventually};
 
 #[test]
 fn pods_are_reached_and_forwarded_as_before() {

@@ -10,8 +10,8 @@ use ipnet::IpNet;
 use serde_json::{Value, json};
 use socket2::{Domain, Socket, Type};
 
-use crate::lab::{self, Host, Lab, Run, Sourcepin};
 use crate::support::{config, marked, routing, unpin};
+use lab::{Host, Lab, Run, Sourcepin};
 
 /// The kernel will not copy an IPv6 route whose gateway a later route has put on another device.
 const REFUSED: &str = "cannot add the route";

@@ -4,8 +4,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
 
-use crate::lab::{self, Host, Signal, Sourcepin, eventually, within};
 use crate::support::*;
+use lab::{Host, Signal, Sourcepin, eventually, within};
 
 /// Far longer than a repair takes on a loaded machine, and far shorter than the periodic pass, so
 /// only following the kernel's events meets it.

@@ -2,10 +2,8 @@
 
 use std::time::Duration;
 
-use crate::lab::{
-    Cluster, Host, Member, Process, Run, Sourcepin, VIP, eventually, eventually_some,
-};
 use crate::writer::{Client, Writer};
+use lab::{Cluster, Host, Member, Process, Run, Sourcepin, VIP, eventually, eventually_some};
 
 pub struct Rig {
     pub cluster: Cluster,

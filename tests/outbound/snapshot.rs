@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use crate::lab::{self, Cluster, Member, Run, Version, check, eventually, eventually_some};
 use crate::rig::{san_rejections, shim, use_tunnel};
 use crate::writer::Client;
+use lab::{Cluster, Member, Run, Version, check, eventually, eventually_some};
 
 /// Leaves the third member stopped, behind the others' logs. Gives the VIP to the leader.
 fn leave_one_behind(cluster: &mut Cluster) -> usize {

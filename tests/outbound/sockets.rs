@@ -5,8 +5,8 @@ use std::net::TcpStream;
 
 use serde_json::json;
 
-use crate::lab::{self, Sourcepin, assert_fields, check, eventually};
 use crate::support::*;
+use lab::{Sourcepin, assert_fields, check, eventually};
 
 fn is_alive(stream: &TcpStream) -> bool {
     stream.peer_addr().is_ok()

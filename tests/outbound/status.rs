@@ -2,11 +2,11 @@
 
 use serde_json::{Value, json};
 
-use crate::lab::{self, Finished, Host, Run, SOURCEPIN, Sourcepin, assert_fields};
 use crate::support::*;
+use lab::{Finished, Host, Run, Sourcepin, assert_fields, binary};
 
 fn status(node: &Host, arguments: &[&str]) -> Finished {
-    node.command(SOURCEPIN).arg("status").args(arguments).finish()
+    node.command(binary()).arg("status").args(arguments).finish()
 }
 
 #[track_caller]

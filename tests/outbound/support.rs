@@ -5,8 +5,8 @@ use std::net::{SocketAddr, TcpStream};
 use std::thread;
 use std::time::Duration;
 
-use crate::lab::{Ca, CertSpec, Finished, Host, Lab, PATIENCE, Run, SOURCEPIN, Sourcepin};
-use crate::lab::{VIP, eventually};
+use lab::{Ca, CertSpec, Finished, Host, Lab, PATIENCE, Run, Sourcepin, binary};
+use lab::{VIP, eventually};
 
 /// The VIP cluster's holder and one of its peers, in one family.
 #[derive(Clone, Copy)]
@@ -172,13 +172,13 @@ pub fn marked(node: &Host) -> Vec<String> {
 }
 
 pub fn unpin(node: &Host) -> Finished {
-    node.command(SOURCEPIN).arg("unpin").finish()
+    node.command(binary()).arg("unpin").finish()
 }
 
 /// sourcepin with no capability at all.
 pub fn unprivileged(node: &Host) -> std::process::Command {
     let mut command = node.command("setpriv");
-    command.args(["--inh-caps=-all", "--bounding-set=-all", SOURCEPIN]);
+    command.args(["--inh-caps=-all", "--bounding-set=-all", binary()]);
     command
 }
 

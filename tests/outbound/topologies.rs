@@ -1,7 +1,7 @@
 //! Each topology shows the wrong source first, and the right one with sourcepin.
 
-use crate::lab::{self, Sourcepin};
 use crate::support::*;
+use lab::Sourcepin;
 
 #[test]
 fn an_ipv4_vip_with_a_longer_prefix_is_not_the_source() {

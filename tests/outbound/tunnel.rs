@@ -7,10 +7,10 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::lab::{self, Cluster, Host, Run, Signal, Sourcepin, TlsClient, Version};
-use crate::lab::{Process, address, assert_fields, check};
 use crate::rig::{san_rejections, use_tunnel};
 use crate::support::*;
+use lab::{Cluster, Host, Run, Signal, Sourcepin, TlsClient, Version};
+use lab::{Process, address, assert_fields, check};
 
 const TUNNEL: &str = "outbound: {mode: tunnel}";
 
@@ -162,7 +162,7 @@ fn a_stalled_relay_is_aborted_so_that_its_streams_are_not_stranded() {
     lab::run(|lab| {
         let (node, _peer) = holder_and_peer(lab);
         let mut command = node.command("prlimit");
-        command.args(["--core=0", lab::SOURCEPIN]);
+        command.args(["--core=0", lab::binary()]);
         let mut shim = Sourcepin::spawn_with(&node, command, &dual_config(&node, TUNNEL));
         shim.wait_ready();
         let (mut stream, _) = tunnelled(&node, V4.peer);

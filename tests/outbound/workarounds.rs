@@ -4,9 +4,9 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use crate::lab::{self, CertSpec, Cluster, Sourcepin, VIP, Version};
 use crate::rig::{Rig, shim, use_tunnel};
 use crate::writer::Writer;
+use lab::{CertSpec, Cluster, Sourcepin, VIP, Version};
 
 const FAILOVERS: usize = 9;
 /// Between the redial and the move.

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::{self, sleep};
 use std::time::Duration;
 
-use crate::lab::{Host, Member, TlsClient, TlsStream};
+use lab::{Host, Member, TlsClient, TlsStream};
 
 const PAUSE: Duration = Duration::from_millis(50);
 /// etcdctl's default.

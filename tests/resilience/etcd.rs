@@ -9,9 +9,9 @@ use std::thread::{self, sleep};
 use std::time::Duration;
 
 use crate::gateway::{Gateway, Key};
-use crate::lab::{self, Lab, Member, PATIENCE, Signal, Version, eventually};
 use crate::rig::{CONFIG, Rig, UPSTREAM, VIP, Way, blackholed, config_with};
 use crate::usage::Usage;
+use lab::{Lab, Member, PATIENCE, Signal, Version, eventually};
 
 const WAYS: [Way; 2] = [Way::Passthrough, Way::Terminate];
 

@@ -7,9 +7,9 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use crate::floods::{assert_admin_answers, flood, limited};
-use crate::lab::{self, Run, Signal, eventually};
 use crate::rig::{CONFIG, Rig, Way};
 use crate::stream::{BULK, Pair, SMALL};
+use lab::{Run, Signal, eventually};
 
 /// In hundredths of a second.
 fn cpu_time(pid: u32) -> u64 {

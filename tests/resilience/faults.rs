@@ -5,9 +5,9 @@ use std::net::UdpSocket;
 
 use serde_json::json;
 
-use crate::lab::{self, CertSpec, PATIENCE, Run, TlsClient, assert_fields, check, eventually};
 use crate::rig::{CLIENT, CONFIG, GREETING_BYTES, PIN, Rig, VIP, Way, blackholed, config_with};
 use crate::stream::{BULK, End, SMALL, Side};
+use lab::{CertSpec, PATIENCE, Run, TlsClient, assert_fields, check, eventually};
 
 fn each_way_and_side() -> impl Iterator<Item = (Way, Side)> {
     Way::ALL.into_iter().flat_map(|way| Side::BOTH.map(|side| (way, side)))

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use crate::lab::{self, Host, SOURCEPIN, eventually};
 use crate::rig::{CONFIG, Rig, VIP, Way, config_with};
 use crate::stream::BULK;
+use lab::{Host, binary, eventually};
 
 /// Connections that have each sent what the kernel would take of `opening`. Some may be cut already.
 pub fn flood(from: &Host, to: &str, count: usize, opening: &[u8]) -> Vec<TcpStream> {
@@ -26,7 +26,7 @@ pub fn flood(from: &Host, to: &str, count: usize, opening: &[u8]) -> Vec<TcpStre
 pub fn limited(limit: &str) -> impl FnOnce(&Host) -> Command {
     move |node| {
         let mut command = node.command("prlimit");
-        command.args([limit, SOURCEPIN]);
+        command.args([limit, binary()]);
         command
     }
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::lab::{TlsClient, TlsStream};
+use lab::{TlsClient, TlsStream};
 
 /// Names one write, and decides its value.
 #[derive(Clone, Copy, Debug)]

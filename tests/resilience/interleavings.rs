@@ -7,9 +7,9 @@ use std::time::Duration;
 use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestRunner};
 
-use crate::lab::{self, eventually};
 use crate::rig::{CONFIG, GREETING_BYTES, Rig, Way};
 use crate::stream::{BULK, End, Pair, Side};
+use lab::eventually;
 
 #[derive(Clone, Copy, Debug)]
 enum Step {

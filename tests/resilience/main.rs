@@ -4,9 +4,6 @@
 // The tests play sourcepin's clients, so the ban on unpinned dials does not apply.
 #![allow(clippy::disallowed_methods)]
 
-#[path = "../lab/mod.rs"]
-mod lab;
-
 mod gateway;
 mod rig;
 mod stream;

@@ -12,15 +12,15 @@ use nix::fcntl::OFlag;
 use nix::sys::stat::Mode;
 
 use crate::floods::flood;
-use crate::lab::{self, Host, Lab, SOURCEPIN, Signal, eventually};
 use crate::rig::{CONFIG, Rig, Way, config_with};
+use lab::{Host, Lab, Signal, binary, eventually};
 
 /// sourcepin behind a shell's redirections, in which `$PIPE` is the lab's pipe.
 fn redirected(lab: &Lab, redirections: &str) -> impl FnOnce(&Host) -> Command {
     let (script, pipe) = (format!(r#"exec "$0" "$@" {redirections}"#), lab.path("pipe"));
     move |node| {
         let mut command = node.command("sh");
-        command.args(["-c", &script, SOURCEPIN]).env("PIPE", pipe);
+        command.args(["-c", &script, binary()]).env("PIPE", pipe);
         command
     }
 }

@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 
 use nix::sys::stat::Mode;
 
-use crate::lab::{self, Cert, PATIENCE, Run, SOURCEPIN, Signal, certificates, eventually};
 use crate::rig::{CONFIG, Rig, VIP, Way, config_with, front_spec};
 use crate::stream::{BULK, SMALL};
+use lab::{Cert, PATIENCE, Run, Signal, binary, certificates, eventually};
 
 const EXTRA: &str = "- {name: extra, listen: '10.0.0.9:7004', upstream: '10.0.0.3:2379'}\n";
 
@@ -49,7 +49,7 @@ fn a_thousand_streams_stay_whole_through_100_reloads_half_invalid_and_through_ro
     lab::run(|lab| {
         let rig = Rig::start_with(lab, CONFIG, |node| {
             // glibc's caches of freed chunks can pin some MiB of a heap this large, for each thread.
-            let mut command = node.command(SOURCEPIN);
+            let mut command = node.command(binary());
             command.env("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0");
             command
         });
@@ -153,7 +153,7 @@ fn a_certificate_rotated_by_rename_or_by_symlink_swap_is_served_with_no_signal()
         let rig = Rig::start_with(lab, CONFIG, |node| {
             fs::rename(node.path("pki"), node.path("first")).unwrap();
             symlink("first", node.path("pki")).unwrap();
-            node.command(SOURCEPIN)
+            node.command(binary())
         });
         let old = Cert {
             cert: rig.node.write("old.crt", fs::read(rig.node.path("pki/front.crt")).unwrap()),
@@ -186,7 +186,7 @@ fn a_bad_config_keeps_the_old_one_and_shows_in_the_log_status_and_a_metric() {
     lab::run(|lab| {
         let rig = Rig::start(lab, CONFIG);
         let status =
-            |flags: &[&str]| rig.node.command(SOURCEPIN).arg("status").args(flags).finish().stdout;
+            |flags: &[&str]| rig.node.command(binary()).arg("status").args(flags).finish().stdout;
         rig.reload("failure", &(config_with(&[("admin:", "admim:")]) + EXTRA));
         rig.shim.wait_output("sourcepin.yaml:5: unknown key `admim`");
         assert!(status(&[]).contains("admim") && status(&["--json"]).contains("admim"));
@@ -308,7 +308,7 @@ fn status_says_why_a_reloaded_allow_list_refuses_a_client() {
         rig.reload("success", &config_with(&[("name: passthrough", narrow)]));
         let _held = rig.client.connect(Way::Passthrough.address());
         eventually("status gives the reason", || {
-            let screen = rig.node.command(SOURCEPIN).arg("status").run();
+            let screen = rig.node.command(binary()).arg("status").run();
             screen.contains("10.0.0.2  denied  the client is not in allow_from")
         });
     });

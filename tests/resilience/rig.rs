@@ -14,12 +14,12 @@ use rustls::{ServerConfig, ServerConnection};
 use serde_json::Value;
 use socket2::{Domain, SockRef, Socket, Type};
 
-use crate::lab::{
-    Ca, Cert, CertSpec, Host, Lab, PATIENCE, SOURCEPIN, Signal, Sourcepin, TlsClient, certificates,
-    eventually,
-};
 use crate::stream::{BULK, End, Pair};
 use crate::usage::Usage;
+use lab::{
+    Ca, Cert, CertSpec, Host, Lab, PATIENCE, Signal, Sourcepin, TlsClient, binary, certificates,
+    eventually,
+};
 
 pub const PIN: &str = "10.0.0.1";
 pub const CLIENT: &str = "10.0.0.2";
@@ -104,7 +104,7 @@ pub struct Rig {
 
 impl Rig {
     pub fn start(lab: &Lab, config: &str) -> Self {
-        Self::start_with(lab, config, |node| node.command(SOURCEPIN))
+        Self::start_with(lab, config, |node| node.command(binary()))
     }
 
     /// `command` may first change the node's files. See [`Sourcepin::spawn_with`].

@@ -5,9 +5,9 @@ use std::fs;
 
 use caps::Capability::{CAP_NET_ADMIN, CAP_NET_RAW, CAP_SYS_ADMIN, CAP_SYS_PTRACE};
 
-use crate::lab::{self, Run, SOURCEPIN};
 use crate::rig::{CONFIG, Rig, Way, config_with};
 use crate::usage::status_field;
+use lab::{Run, binary};
 
 #[test]
 fn no_thread_can_gain_privileges_and_those_that_read_traffic_cannot_change_the_network() {
@@ -46,7 +46,7 @@ fn landlock_keeps_it_out_of_other_processes() {
         rig.shim.wait_output("Permission denied");
         rig.shim.wait_output("Landlock is in force");
         // This has fewer capabilities and no sandbox.
-        powerless(SOURCEPIN).args(["check", "--config"]).arg(&rig.shim.config).run();
+        powerless(binary()).args(["check", "--config"]).arg(&rig.shim.config).run();
 
         // A directory that was unknown at start-up is no obstacle.
         let elsewhere = lab.write("elsewhere/ca.crt", fs::read(&rig.ca.cert).unwrap());
@@ -95,7 +95,7 @@ fn assert_keeps_secret(rig: &Rig, keys: &[String], config: &str) {
     }
     let file = rig.shim.config.to_str().unwrap();
     for arguments in [&["status"][..], &["check", "--config", file]] {
-        let finished = rig.node.command(SOURCEPIN).args(arguments).finish();
+        let finished = rig.node.command(binary()).args(arguments).finish();
         told.push((arguments[0], finished.stdout + &finished.stderr));
     }
     told.extend([("the records", rig.shim.stdout()), ("the log", rig.shim.stderr())]);

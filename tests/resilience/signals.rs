@@ -4,9 +4,9 @@ use std::io::Write;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use crate::lab::{self, Signal, Sourcepin, eventually};
 use crate::rig::{CONFIG, Rig, Way, config_with};
 use crate::stream::{BULK, SMALL};
+use lab::{Signal, Sourcepin, eventually};
 
 #[test]
 fn on_sigterm_it_turns_unready_stops_accepting_and_exits_once_live_connections_end() {

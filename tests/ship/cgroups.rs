@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
 
-use crate::lab::{PATIENCE, Signal};
+use lab::{PATIENCE, Signal};
 
 pub struct Cgroups(pub Vec<PathBuf>);
 

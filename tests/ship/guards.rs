@@ -7,9 +7,9 @@ use std::process::Command;
 use std::time::Duration;
 
 use crate::kubeadm::{ETCD_MANIFEST, Masters, PKI};
-use crate::lab::{self, ADDRESSES, Lab, Run, VIP, eventually};
 use crate::node::{ADMIN, CONFIG, MANIFEST, Node};
 use crate::release::{assert_fails, repository, text};
+use lab::{ADDRESSES, Lab, Run, VIP, eventually};
 
 /// kubeadm's files, with no kubelet to act on them.
 fn idle_master(lab: &Lab) -> Masters {

@@ -1,7 +1,7 @@
 //! The haproxy snippet of the operations page, with the example config that goes with it.
 
-use crate::lab::{self, CertSpec, Cluster, Run, Sourcepin, VIP, Version, haproxy};
 use crate::release::{repository, text};
+use lab::{CertSpec, Cluster, Run, Sourcepin, VIP, Version, haproxy};
 
 #[test]
 fn the_snippet_serves_clients_and_passes_over_a_stopped_member() {

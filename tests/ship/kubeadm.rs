@@ -6,8 +6,8 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::lab::{ADDRESSES, Cluster, Host, Lab, Run, VIP, Version, eventually};
 use crate::node::Node;
+use lab::{ADDRESSES, Cluster, Host, Lab, Run, VIP, Version, eventually};
 
 pub const PKI: &str = "/etc/kubernetes/pki/etcd";
 pub const ETCD_MANIFEST: &str = "/etc/kubernetes/manifests/etcd.yaml";

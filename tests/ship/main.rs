@@ -1,8 +1,5 @@
 //! The files of a release, and the static pod under a real kubelet. Run `make dist` first.
 
-#[path = "../lab/mod.rs"]
-mod lab;
-
 mod cgroups;
 mod kubeadm;
 mod node;

@@ -5,8 +5,8 @@ use std::process::Command;
 use regex::Regex;
 use serde_json::{Value, json};
 
-use crate::lab::{self, Cluster, Run, Sourcepin, Version, tool};
 use crate::release::{repository, text};
+use lab::{Cluster, Run, Sourcepin, Version, tool};
 
 fn promtool(arguments: [&str; 2]) -> Command {
     let mut command = Command::new(tool("promtool"));

@@ -7,10 +7,8 @@ use std::process::Command;
 use serde_json::Value;
 
 use crate::cgroups::Cgroups;
-use crate::lab::{
-    self, Finished, Host, Lab, Process, Run, Signal, eventually, eventually_some, tool,
-};
 use crate::release::{self, repository};
+use lab::{self, Finished, Host, Lab, Process, Run, Signal, eventually, eventually_some, tool};
 
 pub const CONFIG: &str = "/etc/sourcepin/config.yaml";
 pub const MANIFEST: &str = "/etc/kubernetes/manifests/sourcepin.yaml";

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::lab::{self, ADDRESSES, Ca, Cluster, Lab, Member, Run, Sourcepin, VIP, Version, tool};
+use lab::{ADDRESSES, Ca, Cluster, Lab, Member, Run, Sourcepin, VIP, Version, tool};
 
 pub const ARCH: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
 const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -6,9 +6,9 @@ use std::path::Path;
 use serde_json::Value;
 
 use crate::kubeadm::{ETCD_MANIFEST, Masters, PKI};
-use crate::lab::{self, ADDRESSES, Run, Signal, VIP, eventually, eventually_some, tool};
 use crate::node::{ADMIN, CONFIG, MANIFEST, Node, ctr};
 use crate::release::{assert_fails, repository, text};
+use lab::{ADDRESSES, Run, Signal, VIP, eventually, eventually_some, tool};
 
 const PEER_EXPIRY: &str =
     r#"sourcepin_certificate_expiry_timestamp_seconds{file="/etc/kubernetes/pki/etcd/peer.crt"}"#;

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use crate::lab::{ADDRESSES, Run, Signal, eventually};
 use crate::site::{PASSTHROUGH_PORT, RESTARTED, Site, TERMINATE_PORT};
+use lab::{ADDRESSES, Run, Signal, eventually};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fault {

@@ -8,8 +8,8 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use crate::gateway::{Gateway, Key};
-use crate::lab::{ADDRESSES, TlsClient, eventually};
 use crate::site::{PASSTHROUGH_PORT, Site, TERMINATE_PORT};
+use lab::{ADDRESSES, TlsClient, eventually};
 
 const PAUSE: Duration = Duration::from_millis(150);
 const TIMEOUT: Duration = Duration::from_secs(5);

@@ -2,8 +2,6 @@
 
 #[path = "../resilience/gateway.rs"]
 mod gateway;
-#[path = "../lab/mod.rs"]
-mod lab;
 #[path = "../resilience/usage.rs"]
 mod usage;
 

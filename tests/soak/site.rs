@@ -4,11 +4,11 @@ use std::env;
 use std::io;
 
 use crate::gateway::Gateway;
-use crate::lab::{
-    ADDRESSES, CertSpec, Cluster, Host, Lab, Member, PATIENCE, SOURCEPIN, Sourcepin, TlsClient,
-    VIP, Version,
-};
 use crate::usage::Usage;
+use lab::{
+    ADDRESSES, CertSpec, Cluster, Host, Lab, Member, PATIENCE, Sourcepin, TlsClient, VIP, Version,
+    binary,
+};
 
 pub const PASSTHROUGH_PORT: u16 = 12379;
 pub const TERMINATE_PORT: u16 = 22379;
@@ -48,7 +48,7 @@ impl Site {
 
     pub fn spawn_shim(&self, index: usize) -> Sourcepin {
         let host = &self.cluster.members[index].host;
-        let binary = env::var_os("SOAK_SOURCEPIN").unwrap_or(SOURCEPIN.into());
+        let binary = env::var_os("SOAK_SOURCEPIN").unwrap_or_else(|| binary().into());
         Sourcepin::spawn_with(host, host.command(binary), &self.config(index, 10_000))
     }
 

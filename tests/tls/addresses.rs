@@ -4,9 +4,9 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::lab::{self, CertSpec, Lab, Run, Sourcepin, TlsClient, Version};
-use crate::lab::{address, assert_fields, certificates, check, eventually};
 use crate::rig::{API_SERVER, FIRST, Rig, SECOND, TERMINATED};
+use lab::{CertSpec, Lab, Run, Sourcepin, TlsClient, Version};
+use lab::{address, assert_fields, certificates, check, eventually};
 
 const VIP: &str = "192.168.126.100";
 

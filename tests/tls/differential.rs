@@ -8,8 +8,8 @@ use rustls::version::{TLS12, TLS13};
 
 use crate::dns;
 use crate::formats::{openssl, openssl_sign, trust_an_openssl_ca};
-use crate::lab::{self, Ca, Cert, CertSpec, KeyType, Sourcepin, TlsClient, Version};
 use crate::rig::{CLIENT, FIRST, Rig, move_peer_port};
+use lab::{Ca, Cert, CertSpec, KeyType, Sourcepin, TlsClient, Version};
 
 const CN: &str = "peer";
 const V6: &str = "fd00::20";

@@ -4,7 +4,7 @@ use std::net::{IpAddr, UdpSocket};
 
 use hickory_resolver::proto::rr::Name;
 
-use crate::lab::Host;
+use lab::Host;
 
 const A: u16 = 1;
 const PTR: u16 = 12;

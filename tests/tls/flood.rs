@@ -6,8 +6,8 @@ use std::thread;
 
 use serde_json::json;
 
-use crate::lab::{self, Sourcepin, eventually};
 use crate::rig::{Rig, SECOND, TERMINATED, ask_version};
+use lab::{Sourcepin, eventually};
 
 #[test]
 fn a_handshake_that_stops_halfway_times_out_and_never_reaches_etcd() {

@@ -5,8 +5,8 @@ use std::fs;
 use rustls::version::{TLS12, TLS13};
 use serde_json::{Value, json};
 
-use crate::lab::{self, Ca, Cert, CertSpec, KeyType, Run, Sourcepin, TlsClient, Version};
 use crate::rig::{API_SERVER, DIRECT, FIRST, Rig, SECOND, TERMINATED};
+use lab::{Ca, Cert, CertSpec, KeyType, Run, Sourcepin, TlsClient, Version};
 
 /// Runs openssl in the node's `pki` directory.
 pub fn openssl(rig: &Rig, arguments: &str) {

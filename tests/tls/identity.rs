@@ -3,8 +3,8 @@
 use rustls::version::{TLS12, TLS13};
 use serde_json::json;
 
-use crate::lab::{self, Ca, Cert, CertSpec, Run, Sourcepin, TlsClient, Version, check};
 use crate::rig::{API_SERVER, DIRECT, FIRST, Rig, TERMINATED};
+use lab::{Ca, Cert, CertSpec, Run, Sourcepin, TlsClient, Version, check};
 
 /// An etcd with auth on, where alice and bob may each use only the keys under their own name.
 fn with_users(lab: &lab::Lab) -> (Rig, [Cert; 2]) {

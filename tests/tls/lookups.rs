@@ -5,8 +5,8 @@ use std::thread;
 
 use serde_json::json;
 
-use crate::lab::{self, CertSpec, Sourcepin, Version, eventually};
 use crate::rig::{CLIENT, PEERS, Rig, ask_version, move_peer_port};
+use lab::{CertSpec, Sourcepin, Version, eventually};
 
 #[test]
 fn a_dns_server_that_never_answers_delays_only_the_connection_that_needs_it() {

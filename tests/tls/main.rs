@@ -1,8 +1,5 @@
 //! The listeners that hold a certificate, `terminate` and `peers`, in front of real etcd.
 
-#[path = "../lab/mod.rs"]
-mod lab;
-
 mod addresses;
 mod differential;
 mod dns;

@@ -4,8 +4,8 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::lab::{self, Ca, CertSpec, Lab, Run, Sourcepin, TlsClient, Version, check, eventually};
 use crate::rig::{CLIENT, FIRST, PEERS, Rig, move_peer_port};
+use lab::{Ca, CertSpec, Lab, Run, Sourcepin, TlsClient, Version, check, eventually};
 
 /// The client host plays the gateway, and this is the address that NAT hides.
 const HIDDEN: &str = "10.80.2.10";

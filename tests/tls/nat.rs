@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::lab::{self, Ca, Cluster, Lab, Member, Run, Sourcepin, Version, address, eventually};
+use lab::{Ca, Cluster, Lab, Member, Run, Sourcepin, Version, address, eventually};
 
 const MEMBERS: [&str; 4] = ["10.80.1.10", "10.80.2.10", "10.80.3.10", "10.80.4.10"];
 

@@ -3,10 +3,10 @@
 use rustls::version::{TLS12, TLS13};
 use serde_json::json;
 
-use crate::lab::{self, Run, Sourcepin, TlsClient, Version};
 use crate::rig::{
     DIRECT, FIRST, OWN_PEER_PORT, PEERS, Rig, SECOND, TERMINATED, ask_version, move_peer_port,
 };
+use lab::{Run, Sourcepin, TlsClient, Version};
 
 fn with_both_listeners(rig: &Rig) -> Sourcepin {
     let peers =

@@ -2,7 +2,7 @@
 
 use std::io::{self, Read, Write};
 
-use crate::lab::{Ca, Cert, CertSpec, Host, Lab, Member, Sourcepin, TlsClient, TlsStream, Version};
+use lab::{Ca, Cert, CertSpec, Host, Lab, Member, Sourcepin, TlsClient, TlsStream, Version};
 
 pub const FIRST: &str = "192.168.126.10";
 pub const SECOND: &str = "192.168.144.10";

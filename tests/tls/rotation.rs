@@ -2,10 +2,8 @@
 
 use std::fs;
 
-use crate::lab::{
-    self, Ca, Cert, CertSpec, Sourcepin, TlsClient, Version, certificates, eventually,
-};
 use crate::rig::{API_SERVER, FIRST, PEERS, Rig, SECOND, TERMINATED, ask_version, move_peer_port};
+use lab::{self, Ca, Cert, CertSpec, Sourcepin, TlsClient, Version, certificates, eventually};
 
 const EXPIRY: &str = "sourcepin_certificate_expiry_timestamp_seconds";
 

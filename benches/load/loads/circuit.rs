@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 use socket2::{Domain, Socket, Type};
 
 use crate::contender::Contender;
-use crate::lab::Process;
 use crate::meter::{self, MEGABYTE};
 use crate::relay::{self, Job, Work};
 use crate::rig::{ADDRESS, Rig};
+use lab::Process;
 
 /// The size of a bulk stream's writes.
 pub const CHUNK: usize = 128 * 1024;

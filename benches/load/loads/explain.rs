@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use super::figures;
 use crate::catalog::Figures;
 use crate::contender::Contender;
-use crate::lab::Run;
 use crate::meter::{self, MEGABYTE};
 use crate::rig::Rig;
+use lab::Run;
 
 /// What a log holds, since `explain` takes another path for each.
 #[derive(Clone, Copy, Debug)]

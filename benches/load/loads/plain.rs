@@ -14,7 +14,6 @@ use super::circuit::{CHUNK, Circuit};
 use super::figures;
 use crate::catalog::Figures;
 use crate::contender::Contender;
-use crate::lab;
 use crate::meter::{self, MEGABYTE};
 use crate::relay::Work;
 use crate::rig::{Rig, SERVER_NAME};

@@ -7,10 +7,10 @@ use socket2::SockRef;
 use super::circuit::prepare;
 use crate::contender::Contender;
 use crate::grpc::Channel;
-use crate::lab::{ADDRESSES, Ca, Cluster, Host, Member, Process, Sourcepin, TlsClient};
-use crate::lab::{VIP, Version};
 use crate::relay::{self, Job, Work};
 use crate::rig::{Rig, use_reno};
+use lab::{ADDRESSES, Ca, Cluster, Host, Member, Process, Sourcepin, TlsClient};
+use lab::{VIP, Version};
 
 /// The first member leads, holds the VIP if there is one, and serves the clients.
 const LEADER: &str = ADDRESSES[0];

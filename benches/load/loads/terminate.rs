@@ -17,9 +17,9 @@ use rustls::{
 use super::circuit::Circuit;
 use crate::catalog::Figures;
 use crate::contender::Contender;
-use crate::lab::{Cert, TlsStream, certificates};
 use crate::relay::Work;
 use crate::rig::{Rig, SERVER_NAME};
+use lab::{Cert, TlsStream, certificates};
 
 type ServerStream = StreamOwned<ServerConnection, TcpStream>;
 

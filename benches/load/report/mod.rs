@@ -9,7 +9,6 @@ use std::fs;
 use std::path::Path;
 
 use crate::catalog::{LOADS, Row, Table};
-use crate::lab;
 use crate::results::{Cell, Cells, Results};
 
 /// The docs page's generated part lies between these lines.

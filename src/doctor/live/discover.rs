@@ -65,7 +65,9 @@ pub(super) fn etcd(request: &Request, survey: &mut Survey) -> Result<Found, Stri
 fn from_config(path: &Path, survey: &mut Survey) -> Result<Found, String> {
     let config = Config::load(&Origin::File(path.to_owned()), &mut survey.files)
         .map_err(|it| it.to_string())?;
-    if let Some(gap) = config.gaps.iter().find(|gap| Some(&gap.path) == config.etcd.path.as_ref()) {
+    if let Some(gap) =
+        config.unreadable.iter().find(|gap| Some(&gap.path) == config.etcd.path.as_ref())
+    {
         survey.note(format!("etcd's settings were not checked: {}.", gap.problem));
     }
     let facts = &mut survey.facts;

@@ -7,7 +7,7 @@ use serde_yaml::Value;
 use super::config_file::{as_text, documents};
 use super::{Launch, UNKNOWN, Variables, shell};
 
-/// Turns the paths that a program sees into the host's.
+/// HandshakeLimiter the paths that a program sees into the host's.
 #[derive(Debug, Default)]
 pub(crate) struct Mounts {
     working_dir: PathBuf,

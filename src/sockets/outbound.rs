@@ -13,7 +13,7 @@ use tracing::{info, warn};
 
 use crate::config::{CheckName, Config, Mode};
 use crate::node::{AddrSet, Family, Netlink, NodeAddress, Pins, SocketTable, TcpSocket};
-use crate::telemetry::{Basis, Check, Connection, Facts, Outcome, Path, Telemetry};
+use crate::telemetry::{Basis, Check, Connection, ConnectionFields, Outcome, Path, Telemetry};
 
 /// A look walks every socket on the node, so the pause is this many times what it cost.
 const PAUSE_PER_WORK: u32 = 1200;
@@ -182,13 +182,13 @@ impl PeerSockets {
             true => netlink.usual_source(remote.ip(), None).await.ok(),
             false => Some(local.ip()),
         };
-        let facts = Facts {
+        let facts = ConnectionFields {
             client: Some(local),
             from_vip: Some(from_vip),
             destination: Some(remote),
             source: Some(local),
             upstream: Some(remote),
-            ..Facts::default()
+            ..ConnectionFields::default()
         };
         let meter = self.telemetry.metrics.meter(Path::Route, None);
         let connection = self.telemetry.begin(&meter, facts);

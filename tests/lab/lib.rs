@@ -4,8 +4,6 @@
 //! side by side, and every process in it ends with it. It needs no privilege.
 //!
 //! ```ignore
-//! #[path = "../lab/mod.rs"]
-//! mod lab;
 //! use lab::{Cluster, Sourcepin, Version};
 //!
 //! #[test]
@@ -21,8 +19,6 @@
 //! }
 //! ```
 
-// Each test binary uses its own part of the lab.
-#![allow(dead_code, unused_imports)]
 // The lab plays sourcepin's clients and servers, so the product's bans (such as on unpinned dials) do not apply.
 #![allow(clippy::disallowed_methods, clippy::disallowed_types)]
 
@@ -49,6 +45,6 @@ pub use pki::{Ca, Cert, CertSpec, KeyType};
 pub use process::{Finished, Process, Run, tool};
 pub use record::{address, assert_fields, check};
 pub use sandbox::{Lab, main, run, write};
-pub use sourcepin::{SOURCEPIN, Sourcepin};
+pub use sourcepin::{Sourcepin, binary};
 pub use tls::{TlsClient, TlsStream, certificates};
 pub use wait::{PATIENCE, eventually, eventually_some, within};

@@ -1,0 +1,1 @@
+//! Reads records, and says which connections and which periods they cover.

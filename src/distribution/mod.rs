@@ -1,0 +1,1 @@
+//! Where each distribution keeps etcd, and how sourcepin is installed there.

@@ -1,0 +1,1 @@
+//! The VIPs that keepalived and kube-vip are configured to add.

@@ -9,7 +9,7 @@ use std::{env, fs};
 
 use serde_json::{Value, json};
 
-use super::{Finished, Host, PATIENCE, Process, Response, Run, eventually, eventually_some};
+use super::{Finished, Host, Process, Response, Run, eventually_some};
 
 const CONFIG: &str = "sourcepin.yaml";
 

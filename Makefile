@@ -2,7 +2,7 @@
 #   TOOL_GROUPS    the groups in scripts/tools.d that `make test` needs
 #   TEST_PREREQS   the targets to make before the tests run
 #   soak::         one more long-running test
-TOOL_GROUPS := base
+TOOL_GROUPS := base lint
 TEST_PREREQS :=
 
 .DEFAULT_GOAL := build

@@ -4,7 +4,7 @@
 #
 # Usage: scripts/tools.sh [GROUP]...     (default: base)
 #
-# A group is a file, scripts/tools.d/GROUP.sh, of calls to `debian`, `system` and `conda` below.
+# A group is a file, scripts/tools.d/GROUP.sh, of calls to `debian`, `system`, `conda` and `pypi` below.
 set -euo pipefail
 
 repo=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
@@ -71,15 +71,31 @@ conda() {
     shift
     root=pkg/$1
     is_current "$root" "$recipe" "$@" && return
-    command -v micromamba >/dev/null ||
-        die "${specs[*]}: these come from conda-forge, which needs micromamba on PATH." \
-            "It is one static binary: see https://mamba.readthedocs.io, under Micromamba Installation."
+    pypi py-rattler==0.30.0
     echo "fetching ${specs[*]} (conda-forge)" >&2
     rm -rf "${tools:?}/$root"
-    micromamba create --quiet --yes --root-prefix "$tools/conda" --prefix "$tools/$root" \
-        --override-channels --channel conda-forge "${specs[@]}" >&2
+    PYTHONPATH=$tools/pkg/py-rattler "$repo/scripts/conda_install.py" "$tools/conda" "$tools/$root" "${specs[@]}"
     for name; do
         publish "$name" "$root" "bin/$name"
+    done
+    echo "$recipe" >"$tools/$root/.recipe"
+}
+
+# pypi PACKAGE==VERSION [MODULE]...
+# Unpacks a Python package with its dependencies, and publishes `python3 -m MODULE` as MODULE.
+pypi() {
+    local requirement=$1 root=pkg/${1%%==*} recipe name
+    # Compiled modules belong to one version of Python.
+    recipe="pypi $* $(python3 --version)"
+    shift
+    is_current "$root" "$recipe" "$@" && return
+    python3 -c 'import pip' 2>/dev/null || die "Python's pip is needed. Run: sudo apt-get install python3-pip"
+    echo "fetching $requirement (PyPI)" >&2
+    rm -rf "${tools:?}/$root"
+    PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --no-compile --only-binary :all: \
+        --target "$tools/$root" "$requirement" >&2
+    for name; do
+        write_wrapper "$name" "$root" "PYTHONPATH=\$root exec python3 -m $name"
     done
     echo "$recipe" >"$tools/$root/.recipe"
 }
@@ -92,7 +108,7 @@ check_machine() {
         die "Rust $wanted or later is needed, which is newer than Debian's." \
             "Get rustup from https://rustup.rs, then run: rustup default stable"
     command -v cc >/dev/null || die "a C compiler is needed. Run: sudo apt-get install gcc libc6-dev"
-    for program in apt-get dpkg flock nsenter setpriv unshare; do
+    for program in apt-get dpkg flock nsenter python3 setpriv unshare; do
         command -v "$program" >/dev/null || die "$program is missing. The tests need Debian 12 or 13."
     done
 }
@@ -106,17 +122,16 @@ is_current() {
     done
 }
 
-# Gives a release an apt state of its own, on the mirror that the machine already uses.
+# Gives a release an apt state of its own, on the mirror that the machine already uses. Nothing counts
+# as installed there. Otherwise apt would prefer an installed security update, which this mirror lacks.
 apt_prepare() {
-    local release=$1 state=$tools/apt/$1 mirror status=/dev/null
+    local release=$1 state=$tools/apt/$1 mirror
     [[ -n $(find "$state/updated" -mmin -60 2>/dev/null) ]] && return
     # shellcheck disable=SC2016 # These are apt's placeholders.
     mirror=$(apt-get indextargets --no-release-info --format '$(RELEASE) $(COMPONENT) $(REPO_URI)' |
         awk -v native="$native" '!found && ($1 == native || $1 ~ /^(old)?stable$/) && $2 == "main" { found = $3 }
             END { print found }')
     [[ -n $mirror ]] || die "apt's sources name no Debian mirror for '$native'."
-    # Libraries of another release cannot be mixed with the machine's, so there nothing counts as installed.
-    [[ $release == "$native" ]] && status=/var/lib/dpkg/status
     mkdir -p "$state/lists/partial" "$state/cache/archives/partial" "$state/empty"
     echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $release main" >"$state/sources.list"
     cat >"$state/apt.conf" <<CONF
@@ -129,7 +144,6 @@ Acquire::Retries "3";
 APT::Install-Recommends "false";
 APT::Sandbox::User "$(id -un)";
 Debug::NoLocking "true";
-Dir::State::status "$status";
 CONF
     apt_get "$release" update --error-on=any
     touch "$state/updated"
@@ -139,6 +153,7 @@ apt_get() {
     local state=$tools/apt/$1
     shift
     apt-get -qq -c "$state/apt.conf" -o Dir::State="$state" -o Dir::State::lists="$state/lists" \
+        -o Dir::State::status=/dev/null -o Dir::Etc::Preferences=/dev/null \
         -o Dir::Cache="$state/cache" -o Dir::Etc::SourceList="$state/sources.list" \
         -o Dir::Etc::SourceParts="$state/empty" -o Dir::Etc::PreferencesParts="$state/empty" "$@"
 }
@@ -158,6 +173,8 @@ unpack_libraries() {
     local release=$1 root=$2 plan libraries
     shift 2
     plan=$(apt_get "$release" --simulate install "$@")
+    # A program of the machine's own release runs on the machine's libc.
+    [[ $release != "$native" ]] || plan=$(grep -v '^Inst libc6 ' <<<"$plan")
     mapfile -t libraries < <(awk '$1 == "Inst" && $2 ~ /^z?lib/ { print $2 }' <<<"$plan")
     ((${#libraries[@]})) || die "$* needs a library that apt does not offer."
     unpack "$release" "$root" "${libraries[@]}"
@@ -183,10 +200,16 @@ publish() {
     # Another release's libc works only under its own loader.
     loader=$(cd "$tools/$root" && find . -path "*/$triplet/ld-linux*" -type f -print -quit)
     [[ -z $loader ]] || run="exec \"\$root/${loader#./}\" --library-path \"$libraries\""
+    write_wrapper "$name" "$root" "$run \"\$root/$path\""
+}
+
+# Makes bin/NAME a script that runs COMMAND, in which $root is the package's folder.
+write_wrapper() {
+    local name=$1 root=$2 command=$3
     cat >"$tools/bin/.$name" <<WRAPPER
 #!/bin/sh
 root=\$(dirname "\$(readlink -f "\$0")")/../$root
-$run "\$root/$path" "\$@"
+$command "\$@"
 WRAPPER
     chmod +x "$tools/bin/.$name"
     mv "$tools/bin/.$name" "$tools/bin/$name"

@@ -7,4 +7,3 @@ system iproute2 ip=usr/bin/ip ss=usr/bin/ss
 system keepalived keepalived=usr/sbin/keepalived
 system nftables nft=usr/sbin/nft
 system openssl openssl=usr/bin/openssl
-system shellcheck shellcheck=usr/bin/shellcheck

@@ -1,0 +1,4 @@
+# shellcheck shell=bash
+system shellcheck shellcheck=usr/bin/shellcheck
+pypi ruff==0.17.8 ruff
+pypi mypy==2.5.0 mypy

@@ -8,5 +8,8 @@ etcd:
 # A routing rule gives etcd's peer dials the address in its certificate.
 outbound:
 
+# Connections from the network to etcd's peer and client ports are recorded.
+inbound:
+
 # /livez, /readyz, /metrics, /status and /records on 127.0.0.1:2391.
 admin:

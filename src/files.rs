@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 
 use nix::fcntl::OFlag;
 
+use crate::text::decode;
+
 /// The largest config, manifest or certificate file.
 pub(crate) const MAX_FILE: u64 = 1 << 20;
 
@@ -96,40 +98,12 @@ fn read_bounded(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Text as editors save it, with `\n` line ends and no byte-order mark.
-pub(crate) fn decode(bytes: &[u8]) -> io::Result<String> {
-    let invalid = |cause: String| io::Error::new(io::ErrorKind::InvalidData, cause);
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = bytes.as_chunks().0.iter().map(|pair| unit(*pair)).collect();
-        String::from_utf16(&units).map_err(|_| invalid("it is not valid UTF-16".to_owned()))
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => match str::from_utf8(rest) {
-            Ok(text) => text.to_owned(),
-            Err(error) => {
-                let line = 1 + memchr::memchr_iter(b'\n', &rest[..error.valid_up_to()]).count();
-                return Err(invalid(format!("line {line} is not UTF-8; save the file as UTF-8")));
-            }
-        },
-    };
-    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
-}
-
 #[cfg(test)]
 mod tests {
     use std::fs;
     use std::os::unix::fs::symlink;
 
     use super::*;
-
-    #[test]
-    fn decodes_what_editors_write() {
-        assert_eq!(decode(b"\xef\xbb\xbfa\r\nb\r").unwrap(), "a\nb\n");
-        assert_eq!(decode(b"\xff\xfea\0\r\0\n\0").unwrap(), "a\n");
-        assert!(decode(b"a\n\xe9").unwrap_err().to_string().contains("line 2"));
-    }
 
     #[test]
     fn notices_a_file_appearing_and_a_directory_symlink_swap() {

@@ -10,7 +10,7 @@ use landlock::{AccessFs, Ruleset, RulesetAttr, RulesetCreatedAttr, path_beneath_
 use crate::config::{Config, Origin};
 use crate::doctor::Reader;
 use crate::etcd::{Resolver, Settings, Url};
-use crate::files::{self, Files};
+use crate::files::Files;
 use crate::pki::{Certificate, Host};
 use crate::text::{self, Escaped};
 use crate::wire::{HelloReader, MAX_OPENING, ProxyHeader};
@@ -64,16 +64,16 @@ pub fn logs(input: &[u8]) {
     }
 }
 
-/// etcd's database, which `doctor` reads when no member answers. Damage gives no list, and no panic.
+/// etcd's database. Damage gives no list, and no panic.
 pub fn database(input: &[u8]) {
     let file = in_a_file("member/snap/db", input);
-    crate::doctor::live::database::members(file.ancestors().nth(3).expect("a data directory"));
+    crate::etcd::members::stored(file.ancestors().nth(3).expect("a data directory"));
 }
 
 /// URLs, host names, the hosts file, text encodings, certificates, and the escaping of outside text.
 pub fn small_parsers(input: &[u8]) {
     Certificate::parse(input);
-    let Ok(text) = files::decode(input) else { return };
+    let Ok(text) = text::decode(input) else { return };
     if let Ok(url) = text.parse::<Url>() {
         assert_eq!(url.to_string().parse::<Url>().ok(), Some(url));
     }

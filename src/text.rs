@@ -1,7 +1,31 @@
-//! Keeps outside text (SNI, CNs, log lines) inert when it is shown or pasted.
+//! Outside text (files, SNI, CNs, log lines): decodes it, and keeps it inert when it is shown.
 
 use std::fmt::{self, Display, Write};
+use std::io::{self, Read};
 use std::path::Path;
+
+use encoding_rs_io::DecodeReaderBytesBuilder;
+
+/// Streams `input` as UTF-8 with no byte-order mark. UTF-16 is recognised by its mark. Anything
+/// else passes unchanged, so the result may be invalid.
+pub(crate) fn decoding(input: impl Read) -> impl Read {
+    DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(input)
+}
+
+/// A whole file as editors save it, as text with `\n` line ends.
+pub(crate) fn decode(bytes: &[u8]) -> io::Result<String> {
+    let mut decoded = Vec::new();
+    decoding(bytes).read_to_end(&mut decoded)?;
+    // UTF-16 with no mark would pass for UTF-8 that has NULs in it.
+    let valid = decoded.utf8_chunks().next().map_or("", |chunk| chunk.valid());
+    let text = valid.split('\0').next().unwrap_or(valid);
+    if text.len() < decoded.len() {
+        let line = 1 + text.matches('\n').count();
+        let cause = format!("line {line} is not UTF-8; save the file as UTF-8");
+        return Err(io::Error::new(io::ErrorKind::InvalidData, cause));
+    }
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+}
 
 /// Shows text with everything that could steer a terminal or forge a log line escaped.
 #[derive(Clone, Copy)]
@@ -65,6 +89,15 @@ pub(crate) fn hex(bytes: &[u8]) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn decodes_what_editors_write() {
+        assert_eq!(decode(b"\xef\xbb\xbfa\r\nb\r").unwrap(), "a\nb\n");
+        assert_eq!(decode(b"\xff\xfea\0\r\0\n\0").unwrap(), "a\n");
+        assert_eq!(decode(b"\xfe\xff\0a\0\n").unwrap(), "a\n");
+        assert!(decode(b"a\n\xe9").unwrap_err().to_string().contains("line 2"));
+        assert!(decode(b"a\0b\0").unwrap_err().to_string().contains("line 1"));
+    }
 
     #[test]
     fn escapes_what_steers_a_terminal_and_keeps_other_text() {

@@ -82,6 +82,10 @@ fn resolved(config: &Config, choice: &Choice) -> Value {
             "server_cert": certificate(etcd.settings.client.cert.as_deref(), etcd.server_cert.as_ref()),
         },
         "outbound": outbound.unwrap_or("off".into()),
+        "inbound": config.inbound.as_ref().map_or("off".into(), |inbound| map! {
+            "peer_ports": &inbound.peer_ports,
+            "client_ports": &inbound.client_ports,
+        }),
         "listeners": config.listeners.iter().map(|one| listener(one)).collect::<Vec<_>>(),
         "admin": config.admin.map_or("off".into(), |listen| map! { "listen": listen }),
         "records": map! { "to": config.records },

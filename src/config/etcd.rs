@@ -7,12 +7,13 @@ use super::file::{self, TlsVersion};
 use super::load::Loader;
 use super::rules::RULES;
 use super::scalar::EtcdUrl;
-use super::{ConfigError, Etcd, Origin};
-use crate::etcd::{Settings, Url};
+use super::{ConfigError, Etcd, Origin, SanCheck};
+use crate::etcd::{Settings, Url, members};
 use crate::pki::tls::Version;
 use crate::pki::{Certificate, Host};
 
 pub(super) const PEER_PORT: u16 = 2380;
+pub(super) const CLIENT_PORT: u16 = 2379;
 
 pub(super) fn resolve(loader: &mut Loader<'_>, written: file::Etcd) -> Result<Etcd, ConfigError> {
     if let (Some(TlsVersion::Tls13), Some(TlsVersion::Tls12)) =
@@ -49,6 +50,7 @@ pub(super) fn resolve(loader: &mut Loader<'_>, written: file::Etcd) -> Result<Et
     Ok(Etcd {
         dial_cert: certificate(loader, settings.peer.dial_cert(), dial_key)?,
         server_cert: certificate(loader, settings.client.cert.as_deref(), server_key)?,
+        stored_members: settings.data_dir.as_deref().and_then(members::stored).unwrap_or_default(),
         path,
         was_read,
         settings,
@@ -121,7 +123,27 @@ impl Etcd {
             || self.peer_urls().any(|url| by_name(url) || listens_on(url, address))
     }
 
-    /// Only settings that were read can show this.
+    /// What this member does to its peers, which is the best guide to what they do to it.
+    pub(crate) fn san_check(&self) -> SanCheck {
+        let Settings { listen_peer_urls, advertise_peer_urls, peer, unresolved, .. } =
+            &self.settings;
+        let urls = if listen_peer_urls.is_empty() { advertise_peer_urls } else { listen_peer_urls };
+        let is_plain = !urls.is_empty() && urls.iter().all(|url| !url.tls);
+        if self.settings.skip_peer_san_check || is_plain {
+            SanCheck::Off
+        } else if unresolved.iter().any(|flag| flag.ends_with("skip-client-san-verification")) {
+            SanCheck::Unknown
+        } else if peer.client_cert_auth || peer.ca.is_some() {
+            // etcd demands a certificate as soon as it has a CA, whatever the other flag says.
+            SanCheck::On
+        } else if self.was_read && unresolved.is_empty() && !urls.is_empty() {
+            SanCheck::Off
+        } else {
+            SanCheck::Unknown
+        }
+    }
+
+    /// Whether peers would be accepted from behind a plain relay, with no check bypassed.
     pub(super) fn san_check_is_off(&self) -> bool {
         let listeners = &self.settings.listen_peer_urls;
         self.settings.skip_peer_san_check

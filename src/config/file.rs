@@ -30,6 +30,9 @@ pub(super) struct File {
     /// Pins etcd's own dials to its peers. Off when absent; on when bare.
     #[serde(default, deserialize_with = "on_when_bare")]
     pub(super) outbound: Option<Outbound>,
+    /// Records connections from the network to this etcd. Off when absent; on when bare.
+    #[serde(default, deserialize_with = "on_when_bare")]
+    pub(super) inbound: Option<Inbound>,
     /// Ports that relay to etcd.
     pub(super) listeners: Option<Vec<Listener>>,
     /// Health, metrics and status over HTTP. Off when absent; on when bare.
@@ -102,6 +105,15 @@ pub(super) struct Outbound {
     pub(super) destinations: Option<Vec<Net>>,
     /// For `tunnel`, on loopback. Default: 127.0.0.1:2390.
     pub(super) listen: Option<Endpoint>,
+}
+
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, expecting = "nothing, or the keys `peer_ports` and `client_ports`")]
+pub(super) struct Inbound {
+    /// Default: the ports that etcd listens on for peers, else 2380.
+    pub(super) peer_ports: Option<Vec<Port>>,
+    /// Default: the ports that etcd listens on for clients, else 2379.
+    pub(super) client_ports: Option<Vec<Port>>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

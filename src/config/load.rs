@@ -11,9 +11,10 @@ use serde::Deserialize;
 
 use super::file::{self, File};
 use super::rules::{self, Rule};
-use super::scalar::{Net, Span};
+use super::scalar::{Net, Port, Span};
 use super::{
-    Config, ConfigError, Etcd, Kind, Listener, Mode, Outbound, Problem, Timeouts, UnreadableFile,
+    Config, ConfigError, Etcd, Inbound, Kind, Listener, Mode, Outbound, Problem, Timeouts,
+    UnreadableFile,
 };
 use super::{conflicts, etcd, listener, locate, source};
 use crate::etcd::{Resolver, Url};
@@ -148,6 +149,7 @@ impl Loader<'_> {
         let source = written.source.map(|source| source.0).unwrap_or_default();
         let etcd = etcd::resolve(&mut self, written.etcd.unwrap_or_default())?;
         let outbound = written.outbound.map(|written| self.outbound(written, &etcd)).transpose()?;
+        let inbound = written.inbound.map(|written| self.inbound(written, &etcd)).transpose()?;
         source::check(&self, &source, &vips, &etcd, outbound.as_ref())?;
         let mut listeners = Vec::new();
         for (index, written) in written.listeners.into_iter().flatten().enumerate() {
@@ -172,6 +174,7 @@ impl Loader<'_> {
             written_vips,
             etcd,
             outbound,
+            inbound,
             listeners,
             admin,
         })
@@ -202,6 +205,34 @@ impl Loader<'_> {
             Outbound { mode, peer_ports, destinations: set(written.destinations), listen };
         self.warn_of_unpinned_members(&outbound, etcd);
         Ok(outbound)
+    }
+
+    fn inbound(&self, written: file::Inbound, etcd: &Etcd) -> Result<Inbound, ConfigError> {
+        self.not_empty("inbound.peer_ports", written.peer_ports.as_deref())?;
+        self.not_empty("inbound.client_ports", written.client_ports.as_deref())?;
+        let ports = |written: Option<Vec<Port>>, listened: &[Url], advertised: &[Url], usual| {
+            let urls = if listened.is_empty() { advertised } else { listened };
+            let ports: BTreeSet<u16> = match written {
+                Some(ports) => ports.iter().map(|port| port.0).collect(),
+                None => urls.iter().map(|url| url.port).filter(|port| *port != 0).collect(),
+            };
+            if ports.is_empty() { [usual].into() } else { ports }
+        };
+        let settings = &etcd.settings;
+        Ok(Inbound {
+            peer_ports: ports(
+                written.peer_ports,
+                &settings.listen_peer_urls,
+                &settings.advertise_peer_urls,
+                etcd::PEER_PORT,
+            ),
+            client_ports: ports(
+                written.client_ports,
+                &settings.listen_client_urls,
+                &settings.advertise_client_urls,
+                etcd::CLIENT_PORT,
+            ),
+        })
     }
 
     /// This member's own URL stands for the others: the first node's settings name no other.

@@ -24,6 +24,7 @@ pub(crate) use error::{ConfigError, Problem};
 pub(crate) use file::{Mode, RecordSink, schema};
 pub(crate) use load::Origin;
 
+use crate::etcd::members::Member;
 use crate::etcd::{Resolver, Settings, Url};
 use crate::node::{AddrSet, Pins, SourcePolicy};
 use crate::pki::tls::Versions;
@@ -39,6 +40,7 @@ pub(crate) struct Config {
     pub(crate) written_vips: Vec<ipnet::IpNet>,
     pub(crate) etcd: Etcd,
     pub(crate) outbound: Option<Outbound>,
+    pub(crate) inbound: Option<Inbound>,
     pub(crate) listeners: Vec<Arc<Listener>>,
     pub(crate) admin: Option<SocketAddr>,
     pub(crate) records: RecordSink,
@@ -62,6 +64,17 @@ pub(crate) struct Etcd {
     pub(crate) dial_cert: Option<Certificate>,
     /// The certificate that etcd serves clients with.
     pub(crate) server_cert: Option<Certificate>,
+    /// The member list in etcd's database when the config was loaded. Empty if it is unreadable.
+    pub(crate) stored_members: Vec<Member>,
+}
+
+/// Whether etcd compares a peer's certificate with the source address of its connection.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum SanCheck {
+    On,
+    /// By the skip flag, by plain HTTP, or because peers are not asked for a certificate.
+    Off,
+    Unknown,
 }
 
 /// A file of etcd's that could not be read. `run` goes on without it, since a node that is about
@@ -83,6 +96,13 @@ pub(crate) struct Outbound {
     pub(crate) destinations: Option<AddrSet>,
     /// Used in `tunnel` mode only.
     pub(crate) listen: SocketAddr,
+}
+
+/// The ports of this node's etcd whose connections are recorded. Neither set is empty.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Inbound {
+    pub(crate) peer_ports: BTreeSet<u16>,
+    pub(crate) client_ports: BTreeSet<u16>,
 }
 
 #[derive(Debug)]

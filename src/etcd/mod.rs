@@ -1,11 +1,15 @@
 //! What etcd does and how it is set up: its SAN rule, its settings and its members.
 
 pub(crate) mod members;
+mod process;
+mod proxy;
 mod resolver;
 pub(crate) mod san;
 pub(crate) mod settings;
 mod url;
 
+pub(crate) use process::Process;
+pub(crate) use proxy::ProxyVariables;
 pub(crate) use resolver::Resolver;
 pub(crate) use settings::{Settings, TlsSettings};
 pub(crate) use url::Url;

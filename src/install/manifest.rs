@@ -58,7 +58,7 @@ pub(super) fn runs_sourcepin(manifest: &[u8]) -> bool {
 }
 
 fn parse(manifest: &[u8]) -> Option<Value> {
-    let text = crate::files::decode(manifest).ok()?;
+    let text = crate::text::decode(manifest).ok()?;
     crate::yaml::vet(&text).ok()?;
     serde_yaml::from_str(&text).ok()
 }

@@ -6,9 +6,9 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::time::{Instant, timeout_at};
 
+use super::Survey;
 use super::dial::{Call, Dialler, Outcome};
 use super::verdict::{Tried, judge};
-use super::{Survey, database};
 use crate::doctor::LinkRow;
 use crate::doctor::facts::{Facts, Link, Member, is_wildcard, own_peer_urls};
 use crate::doctor::rules::tunnel_for;
@@ -71,7 +71,11 @@ impl Rounds<'_> {
         let mut tried = self.round(own_peer_urls(self.etcd), Side::Peer).await;
         let mut members = self.members_from(&tried);
         let stored = match (&self.etcd.data_dir, members.is_empty()) {
-            (Some(folder), true) => database::members(folder).unwrap_or_default(),
+            (Some(folder), true) => crate::etcd::members::stored(folder)
+                .into_iter()
+                .flatten()
+                .map(Member::from)
+                .collect(),
             _ => Vec::new(),
         };
         let deadline = Instant::now() + ROUND;

@@ -1,7 +1,6 @@
 //! Facts from this node. Nothing is changed, and what cannot be read is noted and done without.
 
 mod certificates;
-pub(crate) mod database;
 mod dial;
 mod discover;
 mod kernel;

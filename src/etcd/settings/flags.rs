@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use super::{Launch, Settings, TlsSettings, UNKNOWN, Variables};
-use crate::etcd::Url;
+use crate::etcd::{ProxyVariables, Url};
 use crate::pki::tls::{Version, Versions};
 
 /// Names have no dashes in front. A bare flag has no value.
@@ -135,7 +135,7 @@ impl Reader<'_> {
     fn proxy_variables(&mut self) -> Variables {
         let mut known = Variables::new();
         for (name, value) in &self.launch.environment {
-            if ["HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"].contains(&&*name.to_ascii_uppercase()) {
+            if ProxyVariables::includes(name) {
                 match value.contains(UNKNOWN) {
                     true => self.give_up(name),
                     false => drop(known.insert(name.clone(), value.clone())),

@@ -73,21 +73,28 @@ pub(crate) fn arguments_of(
     program: &str,
     variables: &mut Variables,
 ) -> Option<Vec<String>> {
-    let is_program = |word: &String| {
-        let version = file_name(word).strip_prefix(program);
-        version.is_some_and(|rest| rest.chars().all(|c| c.is_ascii_digit() || "-.v".contains(c)))
-    };
-    let at = words.iter().position(is_program)?;
+    let at = words.iter().position(|word| is_program(word, program))?;
     if at > 0 && !WRAPPERS.contains(&file_name(&words[0])) {
         return None;
     }
-    let arguments = &words[at + 1..];
-    if arguments.first().is_some_and(|it| ["grpc-proxy", "gateway", "--version"].contains(&&**it)) {
-        return None;
-    }
+    let arguments = direct_arguments(&words[at..], program)?;
     let assignments = words[..at].iter().filter_map(|word| assignment(word));
     variables.extend(assignments.map(|(name, value)| (name.to_owned(), value.to_owned())));
     Some(arguments.to_vec())
+}
+
+/// The arguments of `program`, if it is the command's first word.
+pub(crate) fn direct_arguments<'a>(words: &'a [String], program: &str) -> Option<&'a [String]> {
+    let (first, arguments) = words.split_first()?;
+    let is_no_server =
+        arguments.first().is_some_and(|it| ["grpc-proxy", "gateway", "--version"].contains(&&**it));
+    (is_program(first, program) && !is_no_server).then_some(arguments)
+}
+
+/// A version may follow the name, as in `etcd-v3.5`.
+fn is_program(word: &str, program: &str) -> bool {
+    let version = file_name(word).strip_prefix(program);
+    version.is_some_and(|rest| rest.chars().all(|c| c.is_ascii_digit() || "-.v".contains(c)))
 }
 
 /// The words of the first command in `text`.

@@ -1,4 +1,9 @@
-//! The cluster's stored member list, which the peer port gives to any accepted peer certificate.
+//! The cluster's member list: from a peer port, which gives it to any accepted peer certificate,
+//! or from etcd's database.
+
+mod database;
+
+use std::path::Path;
 
 use serde::Deserialize;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -33,4 +38,12 @@ pub(crate) async fn fetch(
     stream: impl AsyncRead + AsyncWrite + Unpin,
 ) -> Result<Vec<Member>, HttpError> {
     Ok(serde_json::from_slice(&http::get(stream, "/members").await?.ok()?)?)
+}
+
+/// The list in the database under `data_dir`. `None` if that is unreadable or damaged.
+///
+/// It takes no lock and reads a few pages, however large the database is.
+pub(crate) fn stored(data_dir: &Path) -> Option<Vec<Member>> {
+    let values = database::bucket_values(&data_dir.join("member/snap/db"), b"members")?;
+    values.iter().map(|json| serde_json::from_slice(json).ok()).collect()
 }

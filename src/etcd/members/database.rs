@@ -1,12 +1,9 @@
-//! The member list in etcd's database, for when no member answers. The file is bbolt's: a B+tree of
-//! pages, in which a bucket is a value that holds or points to a tree of its own.
+//! Reads one small bucket of etcd's database. The file is bbolt's: a B+tree of pages, in which a
+//! bucket is a value that holds or points to a tree of its own.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-
-use crate::doctor::facts::Member;
-use crate::etcd::members;
 
 const MAGIC: u32 = 0xed0c_daed;
 /// The size of a page's header, of each of its elements, and of a bucket's header.
@@ -15,53 +12,55 @@ const BRANCH: u16 = 1;
 /// The two trees that are read have a few pages, so these only stop a damaged file.
 const MAX_PAGES: usize = 64;
 const MAX_PAGE_BYTES: u64 = 256 << 10;
+const MAX_VALUE_BYTES: usize = 256 << 10;
 
 struct Database {
     file: File,
     page_size: u64,
 }
 
-/// `None` if the file is unreadable or damaged. No lock is taken.
-pub(crate) fn members(data_dir: &Path) -> Option<Vec<Member>> {
-    let path = data_dir.join("member/snap/db");
+/// `None` if the file is unreadable or damaged.
+pub(super) fn bucket_values(path: &Path, name: &[u8]) -> Option<Vec<Vec<u8>>> {
     let mut database =
-        Database { file: File::open(Some(&path).filter(|it| it.is_file())?).ok()?, page_size: 80 };
+        Database { file: File::open(Some(path).filter(|it| it.is_file())?).ok()?, page_size: 80 };
     database.page_size = u32::from_ne_bytes(field(&database.read(0, 80)?, HEADER + 8)?).into();
     // Of the two meta pages, the one with the later transaction is current.
     let metas = [0, 1].into_iter().filter_map(|id| database.read(id * database.page_size, 80));
     let metas = metas.filter(|meta| field(meta, HEADER).map(u32::from_ne_bytes) == Some(MAGIC));
     let meta = metas.max_by_key(|meta| field(meta, HEADER + 48).map(u64::from_ne_bytes))?;
-    let bucket = database.values(&meta[HEADER + 16..], |key| key == b"members")?.pop()?;
-    let stored = database.values(&bucket, |_| true)?.into_iter();
-    stored.map(|json| Some(serde_json::from_slice::<members::Member>(&json).ok()?.into())).collect()
+    let bucket = database.values(&meta[HEADER + 16..], |key| key == name)?.pop()?;
+    database.values(&bucket, |_| true)
 }
 
 impl Database {
     /// The values in a bucket whose keys are `wanted`.
     fn values(&self, bucket: &[u8], wanted: impl Fn(&[u8]) -> bool) -> Option<Vec<Vec<u8>>> {
-        let mut pages = vec![match u64::from_ne_bytes(field(bucket, 0)?) {
+        let mut page = match u64::from_ne_bytes(field(bucket, 0)?) {
             0 => bucket.get(HEADER..)?.to_vec(),
             root => self.page(root)?,
-        }];
-        let (mut values, mut pages_left) = (Vec::new(), MAX_PAGES);
-        while let Some(page) = pages.pop() {
+        };
+        let (mut values, mut unread) = (Vec::new(), Vec::new());
+        let (mut pages_left, mut bytes_left) = (MAX_PAGES, MAX_VALUE_BYTES);
+        loop {
             let (kind, count) =
                 (u16::from_ne_bytes(field(&page, 8)?), u16::from_ne_bytes(field(&page, 10)?));
             for index in 1..=usize::from(count) {
                 let element = page.get(index * HEADER..)?;
                 if kind == BRANCH {
                     pages_left = pages_left.checked_sub(1)?;
-                    pages.push(self.page(u64::from_ne_bytes(field(element, 8)?))?);
+                    unread.push(u64::from_ne_bytes(field(element, 8)?));
                     continue;
                 }
                 let size = |at| Some(u32::from_ne_bytes(field(element, at)?) as usize);
                 let (key, rest) = element.get(size(4)?..)?.split_at_checked(size(8)?)?;
-                if wanted(key) && values.len() < MAX_PAGES {
+                if wanted(key) {
+                    bytes_left = bytes_left.checked_sub(HEADER + size(12)?)?;
                     values.push(rest.get(..size(12)?)?.to_vec());
                 }
             }
+            let Some(next) = unread.pop() else { return Some(values) };
+            page = self.page(next)?;
         }
-        Some(values)
     }
 
     fn page(&self, id: u64) -> Option<Vec<u8>> {

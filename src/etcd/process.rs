@@ -1,0 +1,79 @@
+//! The programs that run on this node, as /proc shows them.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use super::settings::{Variables, shell};
+use crate::files;
+
+/// A process, by its folder in /proc.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Process(PathBuf);
+
+impl Process {
+    /// The processes in this network namespace. Those of pods with their own network are left out.
+    pub(crate) fn all() -> impl Iterator<Item = Self> {
+        let own = Self("/proc/self".into()).network();
+        let is_number =
+            |entry: &fs::DirEntry| entry.file_name().to_string_lossy().parse::<u32>().is_ok();
+        let all = files::entries(Path::new("/proc")).filter(is_number);
+        all.map(|entry| Self(entry.path())).filter(move |process| process.network() == own)
+    }
+
+    /// The processes of `program`, such as `etcd`, each with its arguments.
+    pub(crate) fn running(program: &str) -> impl Iterator<Item = (Self, Vec<String>)> {
+        Self::all().filter_map(move |process| {
+            let arguments = shell::direct_arguments(&process.command_line(), program)?.to_vec();
+            Some((process, arguments))
+        })
+    }
+
+    pub(crate) fn folder(&self) -> &Path {
+        &self.0
+    }
+
+    /// Empty if the process has ended.
+    pub(crate) fn command_line(&self) -> Vec<String> {
+        self.strings("cmdline").unwrap_or_default()
+    }
+
+    /// `None` without the right to trace the process, which root has unless it is sandboxed.
+    pub(crate) fn environment(&self) -> Option<Variables> {
+        let pairs = self.strings("environ")?;
+        let pairs = pairs.iter().filter_map(|pair| pair.split_once('='));
+        Some(pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).collect())
+    }
+
+    fn strings(&self, file: &str) -> Option<Vec<String>> {
+        let bytes = fs::read(self.0.join(file)).ok()?;
+        Some(String::from_utf8_lossy(&bytes).split_terminator('\0').map(str::to_owned).collect())
+    }
+
+    /// Each namespace has its own inode for this file. Unlike `ns/net`, anyone may look at it.
+    fn network(&self) -> Option<u64> {
+        self.0.join("net/dev").metadata().ok().map(|meta| meta.ino())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::process::CommandExt;
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    #[test]
+    fn finds_a_program_with_its_arguments_and_environment() {
+        let mut command = Command::new("sh");
+        command.arg0("/opt/scanned-3.5").args(["-c", "echo; read line"]).env("MARK", "a=b");
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        std::io::Read::read_exact(child.stdout.as_mut().unwrap(), &mut [0]).unwrap();
+        let folder = PathBuf::from(format!("/proc/{}", child.id()));
+        let (process, arguments) =
+            Process::running("scanned").find(|(it, _)| it.folder() == folder).unwrap();
+        assert_eq!(arguments, ["-c", "echo; read line"]);
+        assert_eq!(process.environment().unwrap()["MARK"], "a=b");
+        child.wait().unwrap();
+    }
+}

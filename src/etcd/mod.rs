@@ -10,6 +10,6 @@ mod url;
 
 pub(crate) use process::Process;
 pub(crate) use proxy::ProxyVariables;
-pub(crate) use resolver::Resolver;
+pub(crate) use resolver::{LastKnown, Resolver};
 pub(crate) use settings::{Settings, TlsSettings};
 pub(crate) use url::Url;

@@ -1,10 +1,9 @@
-//! Name look-ups as etcd's Go resolver makes them (the hosts file, then DNS), bounded and cached.
+//! One look-up: the hosts file, then DNS with a time limit.
 
-use std::collections::HashMap;
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::Path;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use hickory_resolver::config::{LookupIpStrategy, NameServerConfig, ResolveHosts, ResolverConfig};
@@ -12,17 +11,15 @@ use hickory_resolver::net::runtime::TokioRuntimeProvider;
 use hickory_resolver::proto::rr::{Name, RData};
 use hickory_resolver::system_conf::parse_resolv_conf;
 use hickory_resolver::{Resolver as Client, TokioResolver};
-use tokio::sync::{OnceCell, Semaphore};
-use tokio::time::{Instant, timeout};
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
 
-use super::san::Names;
+use super::cache::DnsCache;
+use crate::etcd::san::Names;
 use crate::files::Files;
 use crate::pki::Host;
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
-/// Short enough that a record which is added for a refused peer takes effect soon.
-const CACHE_TIME: Duration = Duration::from_secs(10);
-const MAX_CACHED: usize = 1024;
 const MAX_IN_FLIGHT: usize = 128;
 
 /// Touches no file once it is made.
@@ -32,8 +29,8 @@ pub(crate) struct Resolver {
     /// Made on first use: most nodes never need DNS.
     client: OnceLock<Option<TokioResolver>>,
     in_flight: Semaphore,
-    reverse: Cache<IpAddr, String>,
-    forward: Cache<String, IpAddr>,
+    pub(super) reverse: DnsCache<IpAddr, String>,
+    pub(super) forward: DnsCache<String, IpAddr>,
 }
 
 impl Resolver {
@@ -49,8 +46,8 @@ impl Resolver {
             resolv_conf,
             client: OnceLock::new(),
             in_flight: Semaphore::new(MAX_IN_FLIGHT),
-            reverse: Cache::default(),
-            forward: Cache::default(),
+            reverse: DnsCache::default(),
+            forward: DnsCache::default(),
         }
     }
 
@@ -102,7 +99,7 @@ impl Names for Resolver {
             });
             Some(names.collect())
         };
-        self.reverse.slot(address).get_or_init(|| self.bounded(lookup())).await.clone()
+        self.reverse.lookup(address).get_or_init(|| self.bounded(lookup())).await.clone()
     }
 
     async fn forward(&self, name: &str) -> Vec<IpAddr> {
@@ -119,7 +116,7 @@ impl Names for Resolver {
             let name = Name::from_str_relaxed(name).ok()?;
             Some(self.client()?.lookup_ip(name).await.ok()?.iter().collect())
         };
-        self.forward.slot(name.to_owned()).get_or_init(|| self.bounded(lookup())).await.clone()
+        self.forward.lookup(name.to_owned()).get_or_init(|| self.bounded(lookup())).await.clone()
     }
 }
 
@@ -135,32 +132,6 @@ fn hosts_entries(line: &str) -> Vec<(IpAddr, String)> {
     words.map(|name| (address.to_canonical(), name.trim_end_matches('.').to_owned())).collect()
 }
 
-/// Callers that ask the same question at once share one look-up.
-type Slot<V> = Arc<OnceCell<Vec<V>>>;
-
-struct Cache<K, V>(Mutex<HashMap<K, (Instant, Slot<V>)>>);
-
-impl<K: Eq + std::hash::Hash, V> Cache<K, V> {
-    fn slot(&self, key: K) -> Slot<V> {
-        let mut slots = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some((_, slot)) = slots.get(&key).filter(|(made, _)| made.elapsed() < CACHE_TIME) {
-            return slot.clone();
-        }
-        if slots.len() >= MAX_CACHED {
-            slots.clear();
-        }
-        let slot = Slot::default();
-        slots.insert(key, (Instant::now(), slot.clone()));
-        slot
-    }
-}
-
-impl<K, V> Default for Cache<K, V> {
-    fn default() -> Self {
-        Self(Mutex::default())
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use futures_util::FutureExt;
@@ -174,13 +145,5 @@ mod tests {
         assert_eq!(names, ["Node1.test", "node1"]);
         assert_eq!(resolver.forward("NODE1.").now_or_never().unwrap().len(), 2);
         assert_eq!(resolver.reverse([127, 0, 0, 9].into()).now_or_never(), Some(vec![]));
-    }
-
-    #[test]
-    fn the_cache_shares_a_slot_and_stays_bounded() {
-        let cache = Cache::<usize, ()>::default();
-        assert!(Arc::ptr_eq(&cache.slot(0), &cache.slot(0)));
-        (0..3 * MAX_CACHED).for_each(|key| drop(cache.slot(key)));
-        assert!(cache.0.lock().unwrap().len() <= MAX_CACHED);
     }
 }

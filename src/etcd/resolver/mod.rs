@@ -1,0 +1,8 @@
+//! Name look-ups as etcd's Go resolver makes them (the hosts file, then DNS), bounded and cached.
+
+mod cache;
+mod last_known;
+mod lookup;
+
+pub(crate) use last_known::LastKnown;
+pub(crate) use lookup::Resolver;

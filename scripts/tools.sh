@@ -4,7 +4,8 @@
 #
 # Usage: scripts/tools.sh [GROUP]...     (default: base)
 #
-# A group is a file, scripts/tools.d/GROUP.sh, of calls to `debian`, `system`, `conda` and `pypi` below.
+# A group is a file, scripts/tools.d/GROUP.sh, of calls to `debian`, `debian_files`, `system`,
+# `conda` and `pypi` below.
 set -euo pipefail
 
 repo=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
@@ -49,6 +50,19 @@ debian() {
     echo "$recipe" >"$tools/$root/.recipe"
 }
 
+# debian_files NAME RELEASE PACKAGE...
+# Only unpacks packages, into pkg/NAME. A PACKAGE may be an apt pattern.
+debian_files() {
+    local root=pkg/$1 release=${2/#native/$native} recipe="debian_files $*"
+    shift 2
+    is_current "$root" "$recipe" && return
+    echo "fetching $* ($release)" >&2
+    rm -rf "${tools:?}/$root"
+    apt_prepare "$release"
+    unpack "$release" "$root" "$@"
+    echo "$recipe" >"$tools/$root/.recipe"
+}
+
 # system PACKAGE NAME=PATH...
 # Uses the machine's own programs where it has them all, and else its release's package.
 system() {
@@ -81,21 +95,22 @@ conda() {
     echo "$recipe" >"$tools/$root/.recipe"
 }
 
-# pypi PACKAGE==VERSION [MODULE]...
-# Unpacks a Python package with its dependencies, and publishes `python3 -m MODULE` as MODULE.
+# pypi 'SPEC...' [NAME]...
+# Unpacks Python packages into a folder named after the first, and publishes each of their programs NAME.
 pypi() {
-    local requirement=$1 root=pkg/${1%%==*} recipe name
+    local specs root=pkg/${1%%[ =<>~]*} recipe name
+    read -ra specs <<<"$1"
     # Compiled modules belong to one version of Python.
     recipe="pypi $* $(python3 --version)"
     shift
     is_current "$root" "$recipe" "$@" && return
     python3 -c 'import pip' 2>/dev/null || die "Python's pip is needed. Run: sudo apt-get install python3-pip"
-    echo "fetching $requirement (PyPI)" >&2
+    echo "fetching ${specs[*]} (PyPI)" >&2
     rm -rf "${tools:?}/$root"
     PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --no-compile --only-binary :all: \
-        --target "$tools/$root" "$requirement" >&2
+        --target "$tools/$root" "${specs[@]}" >&2
     for name; do
-        write_wrapper "$name" "$root" "PYTHONPATH=\$root exec python3 -m $name"
+        write_wrapper "$name" "$root" "PYTHONPATH=\$root exec \"\$root/bin/$name\""
     done
     echo "$recipe" >"$tools/$root/.recipe"
 }

@@ -3,7 +3,7 @@
 
 use nix::sys::resource::{UsageWho, getrusage};
 
-/// HandshakeLimiter glibc's fast bins off. Only `free` shortens a thread's heap, and it cannot while a small
+/// Turns glibc's fast bins off. Only `free` shortens a thread's heap, and it cannot while a small
 /// chunk waits in a fast bin near the end. Trimming merges that chunk, but then leaves the end alone.
 #[cfg(target_env = "gnu")]
 #[expect(unsafe_code, reason = "no safe wrapper exists")]

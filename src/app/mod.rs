@@ -114,10 +114,12 @@ impl App {
         telemetry.send_records(first.records);
         let config = watch::Sender::new(first.clone());
         let (publish, mut pins) = watch::channel(PinState::starting());
+        let accepted_peers = watch::Sender::new(crate::sockets::AcceptedPeers::new());
         threads.control.spawn(route::keep(config.subscribe(), publish, telemetry.clone()));
         threads.control.spawn(crate::sockets::watch(
             config.subscribe(),
             pins.clone(),
+            accepted_peers,
             telemetry.clone(),
         ));
         // A connection that is accepted before an address is chosen could only fail.

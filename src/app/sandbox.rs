@@ -1,7 +1,8 @@
 //! Drops what serving does not need.
 //!
 //! Landlock and capabilities bind a thread and its children, for good. A reload may name any file,
-//! so the process as a whole keeps the right to read, and loses the rest. The threads that face the
+//! so the process as a whole keeps the right to read files and list folders, and loses the rest.
+//! The threads that face the
 //! network are handed everything that the config names, so they lose the file system altogether.
 
 use caps::CapSet;
@@ -50,7 +51,7 @@ fn keep_only(keep: &[Capability]) {
 }
 
 fn restrict_files(readable: &[&str]) -> Result<RulesetStatus, RulesetError> {
-    let rules = path_beneath_rules(readable, AccessFs::ReadFile);
+    let rules = path_beneath_rules(readable, AccessFs::ReadFile | AccessFs::ReadDir);
     let ruleset = Ruleset::default().handle_access(AccessFs::from_all(LANDLOCK))?.create()?;
     Ok(ruleset.add_rules(rules)?.restrict_self()?.ruleset)
 }
@@ -67,11 +68,18 @@ mod tests {
         let file = dir.path().join("f");
         fs::write(&file, "x").unwrap();
         let confined = move || {
-            let enforced = restrict_files(&["/"]).unwrap() != RulesetStatus::NotEnforced;
+            let status = restrict_files(&["/"]).unwrap();
+            assert_ne!(
+                status,
+                RulesetStatus::NotEnforced,
+                "this test needs a kernel with Landlock"
+            );
+            assert!(fs::read_dir(file.parent().unwrap()).is_ok());
             assert!(fs::read(&file).is_ok());
-            assert_eq!(fs::write(&file, "y").is_err(), enforced);
+            assert!(fs::write(&file, "y").is_err());
             confine_thread(&[]);
-            assert_eq!(fs::read(&file).is_err(), enforced);
+            assert!(fs::read(&file).is_err());
+            assert!(fs::read_dir(file.parent().unwrap()).is_err());
             assert!(caps::read(None, CapSet::Permitted).unwrap().is_empty());
         };
         thread::spawn(confined).join().unwrap();

@@ -2,9 +2,10 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use netlink_packet_core::{DefaultNla, Emitable, NetlinkSerializable, Parseable};
-use netlink_packet_sock_diag::constants::{IPPROTO_TCP, SOCK_DESTROY, SOCK_DIAG_BY_FAMILY};
+use netlink_packet_sock_diag::constants::{IPPROTO_TCP, SOCK_DESTROY};
 use netlink_packet_sock_diag::inet::nlas::Nla;
 use netlink_packet_sock_diag::inet::{
     ExtensionFlags, InetRequest, InetResponse, SocketId, StateFlags,
@@ -15,14 +16,21 @@ use super::Family;
 use super::channel::{Channel, unreadable};
 use super::netlink::gone_is_fine;
 
+/// Unlike `SOCK_DIAG_BY_FAMILY`, this request lists both families in one walk of the table.
+const TCPDIAG_GETSOCK: u16 = 18;
 const INET_DIAG_REQ_BYTECODE: u16 = 1;
 const INET_DIAG_BC_JMP: u8 = 1;
+const INET_DIAG_BC_S_EQ: u8 = 11;
 const INET_DIAG_BC_D_EQ: u8 = 12;
-/// Offsets in `struct tcp_info`.
-const BYTES_ACKED: usize = 120;
-const BYTES_RECEIVED: usize = 128;
 
 pub(crate) struct SocketTable(Channel);
+
+/// Selects the sockets that have one of these ports at either end.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(crate) struct PortFilter {
+    pub(crate) local: Vec<u16>,
+    pub(crate) remote: Vec<u16>,
+}
 
 #[derive(Debug, Clone)]
 pub(crate) struct TcpSocket {
@@ -30,138 +38,209 @@ pub(crate) struct TcpSocket {
     pub(crate) cookie: u64,
     pub(crate) local: SocketAddr,
     pub(crate) remote: SocketAddr,
-    /// False while it is still dialling.
-    pub(crate) connected: bool,
-    pub(crate) bytes_sent: u64,
-    pub(crate) bytes_received: u64,
+    pub(crate) state: TcpState,
+    pub(crate) info: TcpInfo,
     id: SocketId,
 }
 
-/// The crate's own message has no room for a filter.
-struct Request {
-    kind: u16,
-    inet: InetRequest,
-    filter: Option<DefaultNla>,
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum TcpState {
+    Dialling,
+    Established,
+    /// Either side has closed it.
+    Closing,
 }
+
+/// Fields of the kernel's `struct tcp_info`.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct TcpInfo {
+    /// Includes a dialler's SYN, and a FIN.
+    pub(crate) bytes_acked: u64,
+    /// Includes a FIN.
+    pub(crate) bytes_received: u64,
+    pub(crate) data_segments_in: u32,
+    pub(crate) data_segments_out: u32,
+    pub(crate) since_data_sent: Duration,
+    pub(crate) since_data_received: Duration,
+    pub(crate) is_retransmitting: bool,
+}
+
+struct DumpRequest(DefaultNla);
+
+struct DestroyRequest(InetRequest);
 
 impl SocketTable {
     pub(crate) fn connect() -> io::Result<Self> {
         Channel::open(NETLINK_SOCK_DIAG).map(Self)
     }
 
-    /// Open sockets whose far end has one of `ports`. The kernel walks its whole table for this.
-    pub(crate) async fn toward(&self, family: Family, ports: &[u16]) -> io::Result<Vec<TcpSocket>> {
+    /// Hands over each open socket that `ports` selects. The kernel walks its whole table for this.
+    pub(crate) async fn for_each(
+        &self,
+        ports: &PortFilter,
+        mut visit: impl FnMut(TcpSocket),
+    ) -> io::Result<()> {
         if ports.is_empty() {
-            return Ok(Vec::new());
+            return Ok(());
         }
-        let any = if family == Family::V4 { SocketId::new_v4() } else { SocketId::new_v6() };
-        let mut request = Request::new(SOCK_DIAG_BY_FAMILY, any);
-        request.filter = Some(DefaultNla::new(INET_DIAG_REQ_BYTECODE, port_filter(ports)));
-        let read = |reply: &[u8]| {
-            Ok(Some(TcpSocket::from(InetResponse::parse(reply).map_err(unreadable)?)))
-        };
-        self.0.dump(&request, read).await
+        let request = DumpRequest(DefaultNla::new(INET_DIAG_REQ_BYTECODE, ports.bytecode()));
+        let read = |reply: &[u8]| TcpSocket::parse(reply).map(&mut visit).map(|()| None::<()>);
+        self.0.dump(&request, read).await.map(drop)
     }
 
     /// Makes its owner's calls fail at once. Needs NET_ADMIN and `CONFIG_INET_DIAG_DESTROY`.
     pub(crate) async fn destroy(&self, socket: &TcpSocket) -> io::Result<()> {
-        gone_is_fine(self.0.change(&Request::new(SOCK_DESTROY, socket.id.clone()), 0).await)
+        gone_is_fine(self.0.change(&DestroyRequest::new(socket.id.clone()), 0).await)
     }
 }
 
-impl From<InetResponse> for TcpSocket {
-    fn from(response: InetResponse) -> Self {
+impl TcpSocket {
+    /// From a `struct inet_diag_msg` and its attributes.
+    pub(crate) fn parse(message: &[u8]) -> io::Result<Self> {
+        let response = InetResponse::parse(message).map_err(unreadable)?;
         let info = response.nlas.iter().find_map(|attribute| match attribute {
-            Nla::TcpInfo(bytes) => Some(&bytes[..]),
+            Nla::TcpInfo(bytes) => Some(TcpInfo::parse(bytes)),
             _ => None,
         });
-        let counter = |offset: usize| {
-            let bytes = info.and_then(|info| info.get(offset..)?.first_chunk());
-            bytes.map_or(0, |bytes| u64::from_ne_bytes(*bytes))
-        };
         let id = response.header.socket_id;
-        Self {
+        Ok(Self {
             cookie: u64::from_ne_bytes(id.cookie),
             local: SocketAddr::new(id.source_address.to_canonical(), id.source_port),
             remote: SocketAddr::new(id.destination_address.to_canonical(), id.destination_port),
-            connected: 1 << response.header.state != StateFlags::SYN_SENT.bits(),
-            // The SYN counts as a byte.
-            bytes_sent: counter(BYTES_ACKED).saturating_sub(1),
-            bytes_received: counter(BYTES_RECEIVED),
+            state: match response.header.state {
+                1 => TcpState::Established,
+                2 => TcpState::Dialling,
+                _ => TcpState::Closing,
+            },
+            info: info.unwrap_or_default(),
             id,
+        })
+    }
+}
+
+impl TcpInfo {
+    fn parse(info: &[u8]) -> Self {
+        fn field<const N: usize>(info: &[u8], offset: usize) -> [u8; N] {
+            info.get(offset..).and_then(|rest| rest.first_chunk()).copied().unwrap_or([0; N])
+        }
+        let u32_at = |offset| u32::from_ne_bytes(field(info, offset));
+        let u64_at = |offset| u64::from_ne_bytes(field(info, offset));
+        Self {
+            is_retransmitting: field(info, 2) != [0],
+            since_data_sent: Duration::from_millis(u32_at(44).into()),
+            since_data_received: Duration::from_millis(u32_at(52).into()),
+            bytes_acked: u64_at(120),
+            bytes_received: u64_at(128),
+            data_segments_in: u32_at(152),
+            data_segments_out: u32_at(156),
         }
     }
 }
 
-impl Request {
-    fn new(kind: u16, socket_id: SocketId) -> Self {
-        let inet = InetRequest {
-            family: Family::of(socket_id.source_address).to_netlink().into(),
-            protocol: IPPROTO_TCP,
-            extensions: ExtensionFlags::INFO,
-            states: StateFlags::SYN_SENT | StateFlags::ESTABLISHED | StateFlags::CLOSE_WAIT,
-            socket_id,
-        };
-        Self { kind, inet, filter: None }
+impl PortFilter {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.local.is_empty() && self.remote.is_empty()
+    }
+
+    /// A program for the table's filter. Each instruction says how far to jump if it holds and if
+    /// it does not. Landing on the end accepts the socket, and landing past it rejects it.
+    fn bytecode(&self) -> Vec<u8> {
+        let local = self.local.iter().map(|port| (INET_DIAG_BC_S_EQ, *port));
+        let remote = self.remote.iter().map(|port| (INET_DIAG_BC_D_EQ, *port));
+        let length = (self.local.len() + self.remote.len()) * 12 - 4;
+        let mut program = Vec::with_capacity(length);
+        let instruction = |code, holds, fails: u16| [[code, holds], fails.to_ne_bytes()].concat();
+        for (comparison, port) in local.chain(remote) {
+            program.extend(instruction(comparison, 8, 12));
+            program.extend(instruction(0, 0, port));
+            if program.len() < length {
+                program.extend(instruction(INET_DIAG_BC_JMP, 4, (length - program.len()) as u16));
+            }
+        }
+        program
     }
 }
 
-impl NetlinkSerializable for Request {
+impl DumpRequest {
+    /// The size of `struct inet_diag_req`, and the offsets of two of its fields.
+    const SIZE: usize = 60;
+    const EXTENSIONS: usize = 3;
+    const STATES: usize = 52;
+}
+
+impl NetlinkSerializable for DumpRequest {
     fn message_type(&self) -> u16 {
-        self.kind
+        TCPDIAG_GETSOCK
     }
 
     fn buffer_len(&self) -> usize {
-        self.inet.buffer_len() + self.filter.as_ref().map_or(0, Emitable::buffer_len)
+        Self::SIZE + self.0.buffer_len()
     }
 
     fn serialize(&self, buffer: &mut [u8]) {
-        let (head, tail) = buffer.split_at_mut(self.inet.buffer_len());
-        self.inet.emit(head);
-        if let Some(filter) = &self.filter {
-            filter.emit(tail);
-        }
+        let states = StateFlags::SYN_SENT | StateFlags::ESTABLISHED | StateFlags::CLOSE_WAIT;
+        buffer[Self::EXTENSIONS] = ExtensionFlags::INFO.bits();
+        buffer[Self::STATES..][..4].copy_from_slice(&states.bits().to_ne_bytes());
+        self.0.emit(&mut buffer[Self::SIZE..]);
     }
 }
 
-/// A program for the kernel's socket filter. Each instruction says how far to jump if it holds and
-/// if it does not; landing on the end accepts the socket, and landing past it rejects it.
-fn port_filter(ports: &[u16]) -> Vec<u8> {
-    let length = ports.len() * 12 - 4;
-    let mut program = Vec::with_capacity(length);
-    let instruction = |code, holds, fails: u16| [[code, holds], fails.to_ne_bytes()].concat();
-    for port in ports {
-        program.extend(instruction(INET_DIAG_BC_D_EQ, 8, 12));
-        program.extend(instruction(0, 0, *port));
-        if program.len() < length {
-            program.extend(instruction(INET_DIAG_BC_JMP, 4, (length - program.len()) as u16));
-        }
+impl DestroyRequest {
+    fn new(socket_id: SocketId) -> Self {
+        Self(InetRequest {
+            family: Family::of(socket_id.source_address).to_netlink().into(),
+            protocol: IPPROTO_TCP,
+            extensions: ExtensionFlags::empty(),
+            states: StateFlags::all(),
+            socket_id,
+        })
     }
-    program
+}
+
+impl NetlinkSerializable for DestroyRequest {
+    fn message_type(&self) -> u16 {
+        SOCK_DESTROY
+    }
+
+    fn buffer_len(&self) -> usize {
+        self.0.buffer_len()
+    }
+
+    fn serialize(&self, buffer: &mut [u8]) {
+        self.0.emit(buffer);
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::io::Write;
+    use std::io::{Read, Write};
     use std::net::{TcpListener, TcpStream};
 
     use super::*;
 
     #[tokio::test]
     #[expect(clippy::disallowed_methods, reason = "these play etcd's own sockets")]
-    async fn finds_the_sockets_toward_each_port_and_no_others() {
+    async fn finds_the_sockets_with_each_port_and_their_bytes() {
         let listeners = [(); 3].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
         let addresses = listeners.each_ref().map(|listener| listener.local_addr().unwrap());
         let mut streams = addresses.map(|address| TcpStream::connect(address).unwrap());
+        let (mut accepted, _) = listeners[0].accept().unwrap();
         streams[0].write_all(b"hello").unwrap();
+        accepted.read_exact(&mut [0; 5]).unwrap();
+        // The reply carries the acknowledgement.
+        accepted.write_all(b"hi").unwrap();
+        streams[0].read_exact(&mut [0; 2]).unwrap();
 
-        let ports = [addresses[0].port(), addresses[2].port()];
-        let table = SocketTable::connect().unwrap();
-        let mut found = table.toward(Family::V4, &ports).await.unwrap();
+        let ports =
+            PortFilter { remote: vec![addresses[0].port()], local: vec![addresses[2].port()] };
+        let mut found = Vec::new();
+        SocketTable::connect().unwrap().for_each(&ports, |it| found.push(it)).await.unwrap();
         found.sort_by_key(|socket| socket.remote != addresses[0]);
-        let remotes: Vec<_> = found.iter().map(|socket| socket.remote).collect();
-        assert_eq!(remotes, [addresses[0], addresses[2]]);
-        assert_eq!(found[0].local, streams[0].local_addr().unwrap());
-        assert_eq!(found[1].bytes_sent, 0);
+        let ends: Vec<_> = found.iter().map(|socket| (socket.local, socket.remote)).collect();
+        let dialler = |index: usize| streams[index].local_addr().unwrap();
+        assert_eq!(ends, [(dialler(0), addresses[0]), (addresses[2], dialler(2))]);
+        let info = found[0].info;
+        assert_eq!((info.bytes_acked, info.bytes_received), (1 + 5, 2));
+        assert_eq!((info.data_segments_out, info.data_segments_in), (1, 1));
     }
 }

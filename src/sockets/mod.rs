@@ -1,5 +1,6 @@
 //! Watches etcd's peer sockets: records them, and destroys those that a departed VIP left behind.
 
+mod accepted;
 mod outbound;
 
 use std::io;
@@ -9,6 +10,8 @@ use std::sync::Arc;
 use tokio::sync::watch;
 use tracing::warn;
 
+use self::accepted::AcceptedHistory;
+pub(crate) use self::accepted::{AcceptedPeers, accepted_peers};
 use self::outbound::PeerSockets;
 use crate::config::Config;
 use crate::node::{Events, Netlink, PinState};
@@ -18,9 +21,10 @@ use crate::telemetry::Telemetry;
 pub(crate) async fn watch(
     config: watch::Receiver<Arc<Config>>,
     pins: watch::Receiver<PinState>,
+    accepted: watch::Sender<AcceptedPeers>,
     telemetry: Arc<Telemetry>,
 ) {
-    if let Err(error) = follow(config, pins, telemetry).await {
+    if let Err(error) = follow(config, pins, accepted, telemetry).await {
         warn!("cannot watch peer sockets: {error}");
     }
 }
@@ -28,10 +32,12 @@ pub(crate) async fn watch(
 async fn follow(
     mut configs: watch::Receiver<Arc<Config>>,
     mut pin_states: watch::Receiver<PinState>,
+    accepted: watch::Sender<AcceptedPeers>,
     telemetry: Arc<Telemetry>,
 ) -> io::Result<()> {
     let (netlink, events) = (Netlink::connect()?, Events::subscribe()?);
-    let (mut sockets, mut before) = (PeerSockets::new(telemetry), Vec::<IpAddr>::new());
+    let (mut sockets, mut before) =
+        (PeerSockets::new(telemetry, AcceptedHistory::new(accepted)), Vec::<IpAddr>::new());
     loop {
         events.forget();
         let config = configs.borrow_and_update().clone();

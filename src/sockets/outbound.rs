@@ -11,8 +11,11 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 use tracing::{info, warn};
 
+use super::accepted::{AcceptedHistory, is_raft_stream};
 use crate::config::{CheckName, Config, Mode};
-use crate::node::{AddrSet, Family, Netlink, NodeAddress, Pins, SocketTable, TcpSocket};
+use crate::node::{
+    AddrSet, Netlink, NodeAddress, Pins, PortFilter, SocketTable, TcpSocket, TcpState,
+};
 use crate::telemetry::{Basis, Check, Connection, ConnectionFields, Outcome, Path, Telemetry};
 
 /// A look walks every socket on the node, so the pause is this many times what it cost.
@@ -34,6 +37,7 @@ pub(super) struct PeerSockets {
     next: Instant,
     eager: u8,
     warned: bool,
+    accepted: AcceptedHistory,
 }
 
 #[derive(PartialEq)]
@@ -49,9 +53,9 @@ struct Seen {
 }
 
 impl PeerSockets {
-    pub(super) fn new(telemetry: Arc<Telemetry>) -> Self {
+    pub(super) fn new(telemetry: Arc<Telemetry>, accepted: AcceptedHistory) -> Self {
         let (known, next) = (HashMap::new(), Instant::now());
-        Self { telemetry, table: None, scope: None, known, next, eager: 0, warned: false }
+        Self { telemetry, table: None, scope: None, known, next, eager: 0, warned: false, accepted }
     }
 
     /// True if there is something new to look for.
@@ -154,15 +158,16 @@ impl PeerSockets {
             None => self.table.insert(SocketTable::connect()?),
         };
         let mut found = Vec::new();
-        for family in Family::BOTH {
-            let has_some = |seen: &watch::Sender<Seen>| family.has(seen.borrow().socket.local.ip());
-            if scope.pins.iter().any(|pin| family.has(pin))
-                || scope.vips.overlaps(&family.everything())
-                || self.known.values().any(has_some)
-            {
-                found.extend(table.toward(family, &scope.ports).await?);
+        let ports = PortFilter { local: scope.ports.clone(), remote: scope.ports.clone() };
+        let sort = |socket: TcpSocket| {
+            if scope.ports.contains(&socket.remote.port()) {
+                found.push(socket);
+            } else if is_raft_stream(&socket) {
+                self.accepted.saw(socket.remote.ip());
             }
-        }
+        };
+        table.for_each(&ports, sort).await?;
+        self.accepted.publish();
         Ok(found)
     }
 
@@ -174,7 +179,7 @@ impl PeerSockets {
     ) -> watch::Sender<Seen> {
         let TcpSocket { local, remote, .. } = socket;
         let from_vip = config.vips.contains(local.ip());
-        if from_vip && socket.connected {
+        if from_vip && socket.state != TcpState::Dialling {
             warn!("{local} -> {remote} is bound to a VIP, and is destroyed when the VIP leaves");
         }
         let pin = self.scope.as_ref().and_then(|scope| scope.pins.toward(remote.ip()));
@@ -225,8 +230,9 @@ async fn account(connection: Connection, mut seen: watch::Receiver<Seen>) {
     let destroyed = loop {
         let destroyed = {
             let Seen { socket, destroyed } = &*seen.borrow_and_update();
-            connection.set_bytes(socket.bytes_sent, socket.bytes_received);
-            if socket.connected && !std::mem::replace(&mut opened, true) {
+            connection
+                .set_bytes(socket.info.bytes_acked.saturating_sub(1), socket.info.bytes_received);
+            if socket.state != TcpState::Dialling && !std::mem::replace(&mut opened, true) {
                 connection.open();
             }
             *destroyed

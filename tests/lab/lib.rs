@@ -27,6 +27,7 @@ mod etcd;
 mod haproxy;
 mod host;
 mod http;
+pub mod kubeadm;
 mod pki;
 mod process;
 mod record;

@@ -2,17 +2,15 @@
 
 use std::fs;
 use std::path::Path;
-use std::process::Command;
 
 use serde_json::{Value, json};
 
 use crate::node::Node;
+use lab::kubeadm::{ETCD_TAG, etcd_image};
 use lab::{ADDRESSES, Cluster, Host, Lab, Run, VIP, Version, eventually};
 
 pub const PKI: &str = "/etc/kubernetes/pki/etcd";
 pub const ETCD_MANIFEST: &str = "/etc/kubernetes/manifests/etcd.yaml";
-/// kubeadm picks etcd's flags by this.
-const ETCD_TAG: &str = "3.5.16";
 
 pub struct Masters {
     pub node: Node,
@@ -60,12 +58,7 @@ impl Masters {
             }
             member.start();
         }
-        let etcd = Version::V3_5.etcd();
-        let mut files = vec![format!("/usr/bin/etcd={}", etcd.display())];
-        let libraries = Command::new("ldd").arg(&etcd).finish().stdout;
-        let libraries = libraries.split_whitespace().filter(|word| word.starts_with('/'));
-        files.extend(libraries.map(|library| format!("{library}={library}")));
-        self.node.load(&self.node.pack(&format!("localhost/etcd:{ETCD_TAG}"), &files));
+        self.node.load(&etcd_image());
         self.write_etcd_manifest(None, None);
     }
 

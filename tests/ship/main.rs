@@ -1,11 +1,11 @@
 //! The files of a release, and the static pod under a real kubelet. Run `make dist` first.
 
-mod cgroups;
 mod kubeadm;
 mod node;
 
 mod guards;
 mod haproxy;
+mod join;
 mod monitoring;
 mod release;
 mod static_pod;

@@ -6,9 +6,9 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::cgroups::Cgroups;
-use crate::release::{self, repository};
-use lab::{self, Finished, Host, Lab, Process, Run, Signal, eventually, eventually_some, tool};
+use crate::release::{self};
+use lab::kubeadm::{Runtime, pack_image, pause_image, search_path};
+use lab::{self, Finished, Host, Lab, Run, Signal, eventually, eventually_some, tool};
 
 pub const CONFIG: &str = "/etc/sourcepin/config.yaml";
 pub const MANIFEST: &str = "/etc/kubernetes/manifests/sourcepin.yaml";
@@ -16,49 +16,41 @@ pub const ADMIN: &str = "127.0.0.1:2391";
 
 pub struct Node {
     pub host: Host,
-    process: Process,
-    _cgroups: Cgroups,
+    runtime: Runtime,
 }
 
 impl Node {
     /// containerd runs. kubelet waits for [`Node::start_kubelet`], as it does before `kubeadm join`.
     pub fn new(lab: &Lab, host: &Host) -> Self {
-        let users = fs::read_to_string("/proc/self/uid_map").unwrap();
-        assert!(users.contains("4294967295"), "kubelet needs real root: run these tests with sudo");
         private_file_systems(lab);
         nix::unistd::sethostname(&host.name).unwrap();
         fs::create_dir_all("/etc/kubernetes/manifests").unwrap();
-        lab::write("/etc/containerd.toml", include_str!("containerd.toml"));
-        let cgroups = Cgroups::new();
-        let mut command = host.command(repository("tests/ship/node.sh"));
-        let process = command.args(&cgroups.0).env("PATH", path()).background("kubelet");
+        let config = "/var/lib/kubelet/config.yaml";
+        let kubelet =
+            format!("until [ -e {config} ]; do sleep 0.1; done; exec kubelet --config {config}");
+        let runtime = Runtime::start(host, host.command("env"), &["sh", "-c", &kubelet]);
         eventually("containerd answers", || {
-            process.assert_running();
+            runtime.process.assert_running();
             Path::new("/run/containerd/containerd.sock").exists()
                 && ctr("version").finish().success()
         });
-        Self { host: host.clone(), process, _cgroups: cgroups }
+        Self { host: host.clone(), runtime }
     }
 
     pub fn start_kubelet(&self) {
-        let sleep = format!("/sleep={}", tool("busybox").display());
-        self.load(&self.pack("localhost/pause:1", &["--arg=86400".to_owned(), sleep]));
+        self.load(&pause_image());
         let draft = lab::write("/var/lib/kubelet/config.new", include_str!("kubelet.yaml"));
         fs::rename(draft, "/var/lib/kubelet/config.yaml").unwrap();
         self.host.wait_listening(10255);
     }
 
     pub fn signal_kubelet(&self, signal: Signal) {
-        self.process.signal(signal);
+        self.runtime.process.signal(signal);
     }
 
     /// Makes an image archive. See scripts/image.py for the arguments.
     pub fn pack(&self, name: &str, arguments: &[String]) -> PathBuf {
-        let archive = self.host.path(&format!("{}.tar", name.replace(['/', ':'], "-")));
-        let mut command = Command::new(repository("scripts/image.py"));
-        command.args(["--name", name, "--arch", release::ARCH, "--output"]).arg(&archive);
-        command.args(arguments).run();
-        archive
+        pack_image(name, arguments)
     }
 
     pub fn load(&self, archive: &Path) {
@@ -74,7 +66,7 @@ impl Node {
     pub fn sourcepin(&self, arguments: &str) -> Command {
         let mut command = self.host.command("sh");
         command.args(["-c", r#"umask 077; exec "$@""#, "sh"]).arg(release::binary());
-        command.args(arguments.split_whitespace()).env("PATH", path());
+        command.args(arguments.split_whitespace()).env("PATH", search_path());
         command
     }
 
@@ -143,10 +135,6 @@ pub fn ctr(arguments: &str) -> Command {
     let mut command = Command::new(tool("ctr"));
     command.arg("--namespace=k8s.io").args(arguments.split_whitespace());
     command
-}
-
-fn path() -> String {
-    format!("{}:/usr/sbin:/usr/bin:/sbin:/bin", tool("containerd").parent().unwrap().display())
 }
 
 fn private_file_systems(lab: &Lab) {

@@ -8,12 +8,12 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
 
-use lab::{PATIENCE, Signal};
+use crate::{PATIENCE, Signal};
 
-pub struct Cgroups(pub Vec<PathBuf>);
+pub(super) struct Cgroups(pub(super) Vec<PathBuf>);
 
 impl Cgroups {
-    pub fn new() -> Self {
+    pub(super) fn new() -> Self {
         let name = format!("sourcepin-lab-{:08x}", fastrand::u32(..));
         let mut made = Self(Vec::new());
         for parent in parents() {

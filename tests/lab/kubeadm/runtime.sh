@@ -1,17 +1,19 @@
 #!/bin/bash
-# Runs containerd and, once it has a config, kubelet. Neither can see or change the machine's own
-# cgroups or sysctls. The caller has made the network, PID and UTS namespaces, and private /etc,
-# /run, /var/lib and /var/log.
+# Starts containerd, and then runs COMMAND, which starts kubelet. Neither can see or change the
+# machine's own cgroups or sysctls. The caller has made the network, PID and UTS namespaces, and
+# private /etc, /run, /var/lib and /var/log.
 #
-# Usage: node.sh CGROUP...     (a new, empty one in each hierarchy)
+# Usage: runtime.sh COMMAND...
+# LAB_CGROUPS lists a new, empty cgroup in each hierarchy, one a line.
 set -euo pipefail
 
 if [[ $1 != --inside ]]; then
-    for cgroup; do
+    while read -r cgroup; do
         echo $$ >"$cgroup/cgroup.procs"
-    done
-    exec unshare --mount --ipc --cgroup "$0" --inside
+    done <<<"$LAB_CGROUPS"
+    exec unshare --mount --ipc --cgroup "$0" --inside "$@"
 fi
+shift
 
 hierarchies=$(awk '$3 ~ /^cgroup2?$/ { print $2, $3, $4 }' /proc/self/mounts)
 umount --recursive /sys
@@ -38,8 +40,5 @@ for setting in vm/overcommit_memory=1 kernel/panic=10 kernel/panic_on_oops=1; do
 done
 mount --make-rshared /
 
-containerd --config /etc/containerd.toml >/var/log/containerd.log 2>&1 &
-until [[ -e /var/lib/kubelet/config.yaml ]]; do
-    sleep 0.1
-done
-exec kubelet --config /var/lib/kubelet/config.yaml
+containerd --config "$(dirname "$0")/containerd.toml" >/var/log/containerd.log 2>&1 &
+exec "$@"

@@ -93,7 +93,11 @@ impl AdminState {
         }
         self.pins.borrow().choice.as_ref().map_err(String::clone)?;
         self.frontend_fault(frontend).map_or(Ok(()), Err)?;
-        frontend.upstream_health().await.map(|how| format!("ok: {how}"))
+        frontend
+            .upstream_health()
+            .await
+            .map(|how| format!("ok: {how}"))
+            .map_err(|why| why.to_string())
     }
 
     pub(super) fn metrics(&self) -> String {

@@ -30,12 +30,12 @@ pub(super) async fn accept(
 ) -> (io::Result<Tls>, Vec<Certificate>) {
     let presented = Arc::new(Mutex::new(Vec::new()));
     let (trust, keep) = (termination.trust.clone(), presented.clone());
-    let judge = move |chain: &[Certificate], now| {
+    let verify = move |chain: &[Certificate], now| {
         *lock(&keep) = chain.to_vec();
         Ok(trust.verify(chain, Usage::Client, now)?)
     };
     let (config, protocols) = (
-        tls::server(serving, termination.versions, &termination.cipher_suites, judge),
+        tls::server(serving, termination.versions, &termination.cipher_suites, verify),
         alpn(protocol),
     );
     let accepted = run_on(thread, async move {
@@ -62,8 +62,8 @@ pub(super) async fn connect(
     upstream: TcpStream,
 ) -> io::Result<Tls> {
     let hosts = &termination.upstream_hosts;
-    let judge = tls::trusted_server(termination.trust.clone(), hosts.clone());
-    let mut config = tls::client(Some(identity), judge).map_err(io::Error::other)?;
+    let verify = tls::trusted_server(termination.trust.clone(), hosts.clone());
+    let mut config = tls::client(Some(identity), verify).map_err(io::Error::other)?;
     config.alpn_protocols = alpn(protocol);
     let name = match hosts.first() {
         Some(Host::Name(name)) => ServerName::try_from(name.clone()).ok(),

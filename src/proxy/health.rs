@@ -1,56 +1,78 @@
 //! Whether a listener's upstream is healthy, asked so that etcd logs no rejection.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
+use hyper::StatusCode;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 
 use crate::config::Listener;
-use crate::socket::Dialler;
+use crate::http::{self, HttpError};
+use crate::socket::{self, DialError, Dialler};
 use crate::text::Escaped;
 
 /// However many ask, etcd is asked at most this often.
-const REUSE: Duration = Duration::from_millis(250);
-/// A full disk stops writes on every member. Taking them all out would also block the cure.
+const MAX_AGE: Duration = Duration::from_millis(250);
+/// A full disk stops writes on every member. Taking them all out would also block the repair.
 const HEALTH_PATH: &str = "/health?exclude=NOSPACE";
 
-type Answer = Result<String, String>;
+/// A success says how much was checked.
+pub(super) type HealthReport = Result<&'static str, Arc<Unhealthy>>;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Unhealthy {
+    #[error(transparent)]
+    Port(#[from] DialError),
+    #[error("etcd's /health at {}: {}", .0, Escaped(&.1.to_string()))]
+    Endpoint(SocketAddr, HealthRequestError),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum HealthRequestError {
+    #[error(transparent)]
+    Dial(#[from] DialError),
+    #[error(transparent)]
+    Http(#[from] HttpError),
+    #[error("no answer in time")]
+    TimedOut,
+    #[error("{0} {1}")]
+    Status(StatusCode, String),
+}
 
 #[derive(Default)]
-pub(super) struct Health(Mutex<Option<(Instant, Answer)>>);
+pub(super) struct HealthCache(Mutex<Option<(Instant, HealthReport)>>);
 
-impl Health {
-    pub(super) async fn of(&self, listener: &Listener, dialler: Dialler) -> Answer {
+impl HealthCache {
+    pub(super) async fn check(&self, listener: &Listener, dialler: Dialler) -> HealthReport {
         let mut last = self.0.lock().await;
-        if let Some((_, answer)) = last.as_ref().filter(|(at, _)| at.elapsed() < REUSE) {
-            return answer.clone();
+        if let Some((_, report)) = last.as_ref().filter(|(at, _)| at.elapsed() < MAX_AGE) {
+            return report.clone();
         }
-        let answer = ask(listener, dialler).await;
-        *last = Some((Instant::now(), answer.clone()));
-        answer
+        let report = check(listener, dialler).await.map_err(Arc::new);
+        *last = Some((Instant::now(), report.clone()));
+        report
     }
 }
 
-async fn ask(listener: &Listener, dialler: Dialler) -> Answer {
-    dialler.probe(listener.upstream).await.map_err(|error| error.to_string())?;
+async fn check(listener: &Listener, dialler: Dialler) -> Result<&'static str, Unhealthy> {
+    dialler.probe(listener.upstream).await?;
     let Some(address) = listener.health else {
-        return Ok(
-            "the port is open; with `health_url`, etcd's health would be asked too".to_owned()
-        );
+        return Ok("the port is open; with `health_url`, etcd's health would be asked too");
     };
     let answer = timeout(dialler.connect_timeout, get_health(address, dialler)).await;
-    let answer = answer.unwrap_or_else(|_| Err("no answer in time".to_owned()));
-    answer.map_err(|why| format!("etcd's /health at {address}: {}", Escaped(&why)))
+    let answer = answer.unwrap_or(Err(HealthRequestError::TimedOut));
+    answer.map(|()| "etcd is healthy").map_err(|error| Unhealthy::Endpoint(address, error))
 }
 
-async fn get_health(address: SocketAddr, dialler: Dialler) -> Answer {
-    let (stream, _) = dialler.dial(address).await.map_err(|error| error.to_string())?;
-    crate::socket::close_gracefully(&stream);
-    let reply = crate::http::get(stream, HEALTH_PATH).await.map_err(|error| error.to_string())?;
+async fn get_health(address: SocketAddr, dialler: Dialler) -> Result<(), HealthRequestError> {
+    let (stream, _) = dialler.dial(address).await?;
+    socket::close_gracefully(&stream);
+    let reply = http::get(stream, HEALTH_PATH).await?;
     if reply.status.is_success() {
-        return Ok("etcd is healthy".to_owned());
+        return Ok(());
     }
-    let said: String = String::from_utf8_lossy(&reply.body).trim().chars().take(200).collect();
-    Err(format!("{} {said}", reply.status))
+    let body = String::from_utf8_lossy(&reply.body).trim().chars().take(200).collect();
+    Err(HealthRequestError::Status(reply.status, body))
 }

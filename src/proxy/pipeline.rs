@@ -1,81 +1,87 @@
 //! One connection from its admission to its `close` record.
 
-use std::fmt::Display;
-use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use futures_util::future::{BoxFuture, FutureExt, join};
+use futures_util::future::{FutureExt, join};
 use tokio::net::TcpStream;
-use tokio_rustls::TlsStream;
 
-use super::budget::Slot;
-use super::{Frontend, FrontendKind, listener, tunnel};
-use crate::relay::{Fault, Leg, Plain, ReadAhead, Relay, Side};
-use crate::socket::DialError;
-use crate::telemetry::{Check, Connection, Direction, Outcome};
-use crate::wire::Malformed;
+use super::error::ConnectionError;
+use super::frontend::{Frontend, FrontendKind};
+use super::limits::{ConnectionPermit, Traffic};
+use super::stages::{Accepted, Established, LateCheck, Legs};
+use super::{listener, tunnel};
+use crate::relay::{Endpoint, Leg, Relay};
+use crate::socket;
+use crate::telemetry::{Connection, ConnectionFields, Direction, Outcome, Path};
 
-pub(super) struct Arrival {
-    pub(super) client: TcpStream,
-    pub(super) from: SocketAddr,
-    pub(super) dialled: SocketAddr,
+const MAX_TUNNEL_CONNECTIONS: usize = 10_000;
+
+impl Frontend {
+    /// Spawns the task that serves a connection. One that is over a limit is reset here instead.
+    pub(crate) fn admit(self: &Arc<Self>, client: TcpStream, from: SocketAddr) {
+        let dialled = if self.listen.ip().is_unspecified() {
+            client.local_addr().ok().map(socket::canonical)
+        } else {
+            Some(self.listen)
+        };
+        let fields = ConnectionFields {
+            client: Some(from),
+            from_vip: Some(self.config.vips.contains(from.ip())),
+            destination: dialled,
+            upstream: self.listener().map(|listener| listener.upstream),
+            ..ConnectionFields::default()
+        };
+        let connection = self.proxy.telemetry.begin(&self.meter, fields);
+        let limit =
+            self.listener().map_or(MAX_TUNNEL_CONNECTIONS, |listener| listener.max_connections);
+        if self.meter.active() > limit {
+            return connection
+                .close(Outcome::OverLimit, Some(format!("max_connections is {limit}")));
+        }
+        let carries_raft = matches!(self.path, Path::Peers | Path::Tunnel);
+        let traffic = if carries_raft { Traffic::Raft } else { Traffic::Client };
+        let Some(permit) = self.proxy.limits.try_admit(traffic) else {
+            let why = "out of file descriptors; raise the limit (RLIMIT_NOFILE)";
+            return connection.close(Outcome::OverLimit, Some(why.to_owned()));
+        };
+        let accepted = Accepted { socket: client, from, dialled: dialled.unwrap_or(self.listen) };
+        tokio::spawn(serve(self.clone(), Box::new(accepted), connection, permit));
+    }
 }
 
-/// A connection that has passed its checks and reached its upstream.
-pub(super) struct Established {
-    pub(super) legs: Legs,
-    /// Checks that decide nothing and may wait for look-ups. They run beside the relay.
-    pub(super) late_checks: Vec<LateCheck>,
-}
-
-pub(super) type LateCheck = BoxFuture<'static, Check>;
-
-/// Boxed, so that the task is only as large as the relay that it runs.
-pub(super) enum Legs {
-    Plain(Box<Relay<Plain>>),
-    Tls(Box<Relay<TlsStream<ReadAhead>>>),
-}
-
-/// Why a connection was not relayed to its end.
-#[derive(Debug)]
-pub(super) enum Stop {
-    /// It said nothing, and left.
-    Probe,
-    With(Outcome, String),
-}
-
-pub(super) async fn serve(
+async fn serve(
     frontend: Arc<Frontend>,
-    arrival: Box<Arrival>,
+    accepted: Box<Accepted>,
     connection: Connection,
-    _slot: Slot,
+    _permit: ConnectionPermit,
 ) {
-    // Boxed for the same reason. It also takes the frontend, so no old config is kept alive.
-    let result = match Box::pin(establish(frontend, *arrival, &connection)).await {
+    // Boxed, so that a long-lived task does not keep the memory that setting up needed. It also
+    // consumes the frontend, so that no old config is kept alive.
+    let result = match Box::pin(establish(frontend, *accepted, &connection)).await {
         Ok(Established { legs, late_checks }) => {
             join(record_open(&connection, late_checks), relay(legs, &connection)).await.1
         }
-        Err(stop) => Err(stop),
+        Err(error) => Err(error),
     };
     match result {
         Ok(()) => connection.close(Outcome::Closed, None),
-        Err(Stop::With(outcome, why)) => connection.close(outcome, Some(why)),
-        Err(Stop::Probe) => connection.close_as_probe(),
+        Err(ConnectionError::Failed(outcome, why)) => connection.close(outcome, Some(why)),
+        Err(ConnectionError::Probe) => connection.close_as_probe(),
     }
 }
 
 async fn establish(
     frontend: Arc<Frontend>,
-    arrival: Arrival,
+    accepted: Accepted,
     connection: &Connection,
-) -> Result<Established, Stop> {
-    match &frontend.way {
-        FrontendKind::Listener(gate) => {
-            listener::establish(&frontend, gate, arrival, connection).await
+) -> Result<Established, ConnectionError> {
+    match &frontend.kind {
+        FrontendKind::Listener(state) => {
+            listener::establish(&frontend, state, accepted, connection).await
         }
         FrontendKind::Tunnel(outbound) => {
-            Box::pin(tunnel::establish(&frontend, outbound, arrival, connection)).await
+            Box::pin(tunnel::establish(&frontend, outbound, accepted, connection)).await
         }
     }
 }
@@ -88,57 +94,20 @@ async fn record_open(connection: &Connection, late_checks: Vec<LateCheck>) {
     connection.open();
 }
 
-async fn relay(legs: Legs, connection: &Connection) -> Result<(), Stop> {
+async fn relay(legs: Legs, connection: &Connection) -> Result<(), ConnectionError> {
     match legs {
         Legs::Plain(relay) => run(relay, connection).await,
         Legs::Tls(relay) => run(relay, connection).await,
     }
 }
 
-async fn run<L: Leg>(mut relay: Box<Relay<L>>, connection: &Connection) -> Result<(), Stop> {
+async fn run<L: Leg>(
+    mut relay: Box<Relay<L>>,
+    connection: &Connection,
+) -> Result<(), ConnectionError> {
     let count = |from, bytes| {
-        let direction = if from == Side::Client { Direction::Up } else { Direction::Down };
+        let direction = if from == Endpoint::Client { Direction::Up } else { Direction::Down };
         connection.moved(direction, bytes as u64);
     };
     Ok(relay.run(count).await?)
-}
-
-impl Stop {
-    pub(super) fn with(outcome: Outcome, why: impl Display) -> Self {
-        Self::With(outcome, why.to_string())
-    }
-
-    pub(super) fn denied(why: impl Display) -> Self {
-        Self::with(Outcome::Denied, why)
-    }
-
-    pub(super) fn client_error(error: io::Error) -> Self {
-        Fault { side: Side::Client, error }.into()
-    }
-}
-
-impl From<Fault> for Stop {
-    fn from(Fault { side, error }: Fault) -> Self {
-        let (reset, who) = match side {
-            Side::Client => (Outcome::ClientReset, "client"),
-            Side::Upstream => (Outcome::UpstreamReset, "upstream"),
-        };
-        // When retransmission gives up, the kernel reports the last ICMP error if it saw one.
-        let silent =
-            [ErrorKind::TimedOut, ErrorKind::HostUnreachable, ErrorKind::NetworkUnreachable];
-        let outcome = if silent.contains(&error.kind()) { Outcome::TimedOut } else { reset };
-        Self::With(outcome, format!("{who}: {error}"))
-    }
-}
-
-impl From<Malformed> for Stop {
-    fn from(malformed: Malformed) -> Self {
-        Self::with(Outcome::BadOpening, malformed)
-    }
-}
-
-impl From<DialError> for Stop {
-    fn from(error: DialError) -> Self {
-        Self::with(Outcome::DialFailed, error)
-    }
 }

@@ -1,4 +1,4 @@
-//! The `terminate` and `peers` listeners: end the client's TLS, judge it, and start TLS upstream.
+//! The `terminate` and `peers` listeners: end the client's TLS, authorize it, and start TLS upstream.
 
 use std::fmt::Display;
 use std::io;
@@ -6,9 +6,11 @@ use std::io;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout_at};
 
-use super::listener::ClientConnection;
-use super::pipeline::{Established, Legs, Stop};
-use super::{callers, handshake};
+use super::authorize::authorize;
+use super::client::ClientConnection;
+use super::error::ConnectionError;
+use super::handshake;
+use super::stages::{Established, Legs};
 use crate::config::Termination;
 use crate::pki::{Host, Identity};
 use crate::relay::{ReadAhead, Relay};
@@ -16,39 +18,40 @@ use crate::telemetry::{Basis, Outcome};
 use crate::wire::Hello;
 
 pub(super) async fn establish(
-    visit: &ClientConnection<'_>,
+    client: &ClientConnection<'_>,
     termination: &Termination,
     hello: &Hello,
-    client: TcpStream,
+    socket: TcpStream,
     opening: Vec<u8>,
-) -> Result<Established, Stop> {
-    let serving = choose_certificate(&termination.certificates, hello, visit.destination.into());
-    visit.check_server_san(hello, Some(&serving.leaf), Basis::Observed)?;
-    let (thread, protocol) = (&visit.frontend.proxy.handshakes, choose_protocol(hello));
+) -> Result<Established, ConnectionError> {
+    let serving = choose_certificate(&termination.certificates, hello, client.destination.into());
+    client.check_server_san(hello, Some(&serving.leaf), Basis::Observed)?;
+    let (thread, protocol) = (&client.frontend.proxy.handshakes, choose_protocol(hello));
 
-    let client = ReadAhead::new(client, opening);
-    let accepting = handshake::accept(thread, termination, serving, protocol, client);
-    let accepting = in_time(visit.deadline, "client", accepting);
-    let (accepted, chain) = visit.gate.handshakes.take(visit.deadline, accepting).await??;
+    let socket = ReadAhead::new(socket, opening);
+    let accepting = handshake::accept(thread, termination, serving, protocol, socket);
+    let accepting = in_time(client.deadline, "client", accepting);
+    let (accepted, chain) = client.state.handshakes.run(client.deadline, accepting).await??;
     if let Some(leaf) = chain.first() {
-        visit.connection.note(|facts| facts.client_cert = Some(Box::new(leaf.into())));
+        client.connection.note(|fields| fields.client_cert = Some(Box::new(leaf.into())));
     }
-    let client = accepted.map_err(|error| failed("client", with_versions(error, termination)))?;
+    let downstream =
+        accepted.map_err(|error| failed("client", with_versions(error, termination)))?;
 
     // etcd is dialled only now, so nobody without a certificate reaches it.
-    let (identity, late_checks) = callers::admit(visit, termination, &chain).await?;
-    let upstream = visit.dial().await?;
-    let deadline = Instant::now() + visit.frontend.config.timeouts.handshake;
+    let (identity, late_checks) = authorize(client, termination, &chain).await?;
+    let upstream = client.dial().await?;
+    let deadline = Instant::now() + client.frontend.config.timeouts.handshake;
     let connecting = handshake::connect(thread, termination, identity, protocol, upstream);
     let upstream = in_time(deadline, "upstream", connecting).await?;
     let upstream = upstream.map_err(|error| failed("upstream", error))?;
     Ok(Established {
-        legs: Legs::Tls(Box::new(Relay::new(client, upstream, Vec::new()))),
+        legs: Legs::Tls(Box::new(Relay::new(downstream, upstream, Vec::new()))),
         late_checks,
     })
 }
 
-/// By SNI, else by the address dialled, else the first.
+/// Picks the certificate that covers the SNI, else the address dialled, else the first.
 fn choose_certificate<'a>(all: &'a [Identity], hello: &Hello, destination: Host) -> &'a Identity {
     let mut wanted = hello.sni.as_deref().map(Host::new).into_iter().chain([destination]);
     wanted.find_map(|host| all.iter().find(|one| one.leaf.sans.covers(&host))).unwrap_or(&all[0])
@@ -64,9 +67,13 @@ async fn in_time<T>(
     deadline: Instant,
     side: &str,
     step: impl Future<Output = T>,
-) -> Result<T, Stop> {
-    let late =
-        |_| Stop::With(Outcome::TimedOut, format!("{side}: the TLS handshake took too long"));
+) -> Result<T, ConnectionError> {
+    let late = |_| {
+        ConnectionError::Failed(
+            Outcome::TimedOut,
+            format!("{side}: the TLS handshake took too long"),
+        )
+    };
     timeout_at(deadline, step).await.map_err(late)
 }
 
@@ -80,8 +87,8 @@ fn with_versions(error: io::Error, termination: &Termination) -> String {
     }
 }
 
-fn failed(side: &str, error: impl Display) -> Stop {
+fn failed(side: &str, error: impl Display) -> ConnectionError {
     // rustls's messages can quote what the other side sent, at any length.
     let cause: String = error.to_string().chars().take(300).collect();
-    Stop::With(Outcome::HandshakeFailed, format!("{side}: {cause}"))
+    ConnectionError::Failed(Outcome::HandshakeFailed, format!("{side}: {cause}"))
 }

@@ -13,9 +13,10 @@ use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::Frontend;
-use super::opening::Opening;
-use super::pipeline::{Arrival, Established, LateCheck, Legs, Stop};
+use super::error::ConnectionError;
+use super::frontend::Frontend;
+use super::opening::OpeningReader;
+use super::stages::{Accepted, Established, LateCheck, Legs};
 use crate::config::Outbound;
 use crate::etcd::Url;
 use crate::pki::Host;
@@ -36,16 +37,17 @@ struct Dialled {
 pub(super) async fn establish(
     frontend: &Frontend,
     outbound: &Outbound,
-    Arrival { client, .. }: Arrival,
+    Accepted { socket: client, .. }: Accepted,
     connection: &Connection,
-) -> Result<Established, Stop> {
-    // It is the request that names the destination.
-    connection.note(|facts| facts.destination = None);
+) -> Result<Established, ConnectionError> {
+    // The destination is unknown until the CONNECT request names it.
+    connection.note(|fields| fields.destination = None);
     let timeouts = frontend.config.timeouts;
-    let late = |_| Stop::with(Outcome::TimedOut, "the CONNECT request did not arrive in time");
+    let late =
+        |_| ConnectionError::new(Outcome::TimedOut, "the CONNECT request did not arrive in time");
     let deadline = Instant::now() + timeouts.handshake;
     if !matches!(timeout_at(deadline, client.peek(&mut [0])).await.map_err(late)?, Ok(1..)) {
-        return Err(Stop::Probe);
+        return Err(ConnectionError::Probe);
     }
     let negotiating = timeout(
         timeouts.handshake + timeouts.connect,
@@ -54,18 +56,18 @@ pub(super) async fn establish(
     let (mut client, early, dialled) = negotiating.await.map_err(late)??;
 
     let deadline = Instant::now() + timeouts.handshake;
-    let mut opening = Opening::new(early, deadline, &frontend.proxy.budget);
+    let mut opening = OpeningReader::new(early, deadline, &frontend.proxy.limits);
     let mut first = [0];
     tokio::select! {
         biased;
         hello = opening.hello(&mut client, connection) => match hello {
             // The upstream is dialled already, so this is a connection, and its end is passed on.
-            Ok(_) | Err(Stop::Probe) => {}
-            Err(stop) => return Err(stop),
+            Ok(_) | Err(ConnectionError::Probe) => {}
+            Err(error) => return Err(error),
         },
         // The upstream spoke or left first. A peek takes a pending error, so it is reported here.
         spoke = dialled.upstream.peek(&mut first) => {
-            spoke.map_err(|error| Stop::With(Outcome::UpstreamReset, format!("upstream: {error}")))?;
+            spoke.map_err(|error| ConnectionError::Failed(Outcome::UpstreamReset, format!("upstream: {error}")))?;
         }
     }
     let late_checks =
@@ -80,7 +82,7 @@ async fn negotiate(
     outbound: &Outbound,
     mut client: TcpStream,
     connection: &Connection,
-) -> Result<(TcpStream, Vec<u8>, Dialled), Stop> {
+) -> Result<(TcpStream, Vec<u8>, Dialled), ConnectionError> {
     let result = Mutex::new(None);
     let service = service_fn(|request| {
         let (target, result) = (target(&request), &result);
@@ -101,21 +103,21 @@ async fn negotiate(
         .map(|parts| parts.read_buf.to_vec());
     let refusal = match (lock(&result).take(), served) {
         (Some(Ok(dialled)), Ok(early)) => return Ok((client, early, dialled)),
-        (Some(Ok(_)), Err(error)) => Stop::with(Outcome::ClientReset, error),
+        (Some(Ok(_)), Err(error)) => ConnectionError::new(Outcome::ClientReset, error),
         (Some(Err(refusal)), _) => refusal,
-        (None, Ok(_)) => Stop::with(Outcome::BadOpening, "no HTTP request"),
-        (None, Err(error)) => Stop::with(Outcome::BadOpening, error),
+        (None, Ok(_)) => ConnectionError::new(Outcome::BadOpening, "no HTTP request"),
+        (None, Err(error)) => ConnectionError::new(Outcome::BadOpening, error),
     };
     // The response that says why must arrive.
     socket::close_gracefully(&client);
     Err(refusal)
 }
 
-fn target<B>(request: &Request<B>) -> Result<(Host, u16), Stop> {
+fn target<B>(request: &Request<B>) -> Result<(Host, u16), ConnectionError> {
     let authority = request.uri().authority().filter(|_| request.method() == Method::CONNECT);
     authority
         .and_then(|authority| Url::parse_authority(authority.as_str()))
-        .ok_or_else(|| Stop::denied("only CONNECT HOST:PORT is served"))
+        .ok_or_else(|| ConnectionError::denied("only CONNECT HOST:PORT is served"))
 }
 
 async fn dial(
@@ -123,34 +125,35 @@ async fn dial(
     outbound: &Outbound,
     (host, port): (Host, u16),
     connection: &Connection,
-) -> Result<Dialled, Stop> {
-    connection.note(|facts| facts.destination = host.ip().map(|ip| SocketAddr::new(ip, port)));
+) -> Result<Dialled, ConnectionError> {
+    connection.note(|fields| fields.destination = host.ip().map(|ip| SocketAddr::new(ip, port)));
     let settings = &frontend.config.etcd.settings;
     let mut own_urls = settings.listen_client_urls.iter().chain(&settings.advertise_client_urls);
     let is_own = own_urls.any(|url| url.port == port && same_host(&url.host, &host));
     if !is_own && !outbound.peer_ports.contains(&port) {
-        return Err(Stop::denied(format_args!("{port} is not a peer port")));
+        return Err(ConnectionError::denied(format_args!("{port} is not a peer port")));
     }
     let mut addresses = frontend.config.resolver.addresses(&host).await;
-    let mut failure = Stop::with(Outcome::DialFailed, format_args!("cannot resolve {host}"));
+    let mut failure =
+        ConnectionError::new(Outcome::DialFailed, format_args!("cannot resolve {host}"));
     if let Some(allowed) =
         outbound.destinations.as_ref().filter(|_| !is_own && !addresses.is_empty())
     {
         addresses.retain(|address| allowed.contains(*address));
-        failure = Stop::denied("the destination is not in outbound.destinations");
+        failure = ConnectionError::denied("the destination is not in outbound.destinations");
     }
     let dialler = frontend.dialler();
-    // Last comes a family with no pin, whose error says least.
+    // Addresses of a family with no pin go last, since only the first error is reported.
     addresses.sort_by_key(|address| dialler.pins.toward(*address).is_none());
     for (index, address) in addresses.into_iter().enumerate() {
         let to = SocketAddr::new(dialable(address), port);
         let attempt = dialler.dial(to).await;
         if index == 0 || attempt.is_ok() {
-            connection.note(|facts| (facts.destination, facts.upstream) = (Some(to), Some(to)));
+            connection.note(|fields| (fields.destination, fields.upstream) = (Some(to), Some(to)));
         }
         match attempt {
             Ok((upstream, source)) => {
-                connection.note(|facts| facts.source = Some(source));
+                connection.note(|fields| fields.source = Some(source));
                 return Ok(Dialled {
                     upstream,
                     peer: (!is_own).then_some(to),
@@ -179,8 +182,8 @@ fn dialable(address: IpAddr) -> IpAddr {
     }
 }
 
-fn response(dialled: &Result<Dialled, Stop>) -> Response<String> {
-    let Err(Stop::With(outcome, why)) = dialled else { return Response::default() };
+fn response(dialled: &Result<Dialled, ConnectionError>) -> Response<String> {
+    let Err(ConnectionError::Failed(outcome, why)) = dialled else { return Response::default() };
     let mut response = Response::new(format!("sourcepin: {why}\n"));
     *response.status_mut() = match outcome {
         Outcome::Denied => StatusCode::FORBIDDEN,

@@ -9,19 +9,19 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsStream;
 
-use super::Plain;
+use super::plain::PlainStream;
 
 const READ_AHEAD: usize = 64 * 1024;
 
 pub(crate) trait Leg: AsyncRead + AsyncWrite + Unpin {
     /// The leg itself, if its bytes are the socket's and so can be spliced.
-    fn plain(&mut self) -> Option<&mut Plain>;
+    fn plain(&mut self) -> Option<&mut PlainStream>;
 
     fn socket(&self) -> io::Result<SockRef<'_>>;
 }
 
-impl Leg for Plain {
-    fn plain(&mut self) -> Option<&mut Plain> {
+impl Leg for PlainStream {
+    fn plain(&mut self) -> Option<&mut PlainStream> {
         Some(self)
     }
 
@@ -31,7 +31,7 @@ impl Leg for Plain {
 }
 
 impl Leg for TlsStream<ReadAhead> {
-    fn plain(&mut self) -> Option<&mut Plain> {
+    fn plain(&mut self) -> Option<&mut PlainStream> {
         None
     }
 
@@ -41,7 +41,7 @@ impl Leg for TlsStream<ReadAhead> {
 }
 
 /// A socket under TLS. It gives back the opening that was read from it, and reads bulk data in
-/// larger lots than the 4 KiB that rustls asks for. It holds no buffer while the socket is quiet.
+/// larger chunks than the 4 KiB that rustls asks for. It holds no buffer while the socket is quiet.
 pub(crate) struct ReadAhead {
     pub(crate) socket: TcpStream,
     ahead: Vec<u8>,
@@ -78,9 +78,9 @@ impl AsyncRead for ReadAhead {
             };
             *busy = read > 0;
         }
-        let lot = (ahead.len() - *given).min(out.remaining());
-        out.put_slice(&ahead[*given..*given + lot]);
-        *given += lot;
+        let chunk = (ahead.len() - *given).min(out.remaining());
+        out.put_slice(&ahead[*given..*given + chunk]);
+        *given += chunk;
         Poll::Ready(Ok(()))
     }
 }

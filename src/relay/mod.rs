@@ -3,7 +3,7 @@
 //! A half-close carries through as a half-close, and anything else as a reset. An idle connection
 //! holds no buffer and no pipe: both are borrowed from the thread while bytes move.
 
-mod half;
+mod forwarder;
 mod leg;
 mod pipe;
 mod plain;
@@ -14,10 +14,10 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use half::{Failure, Half, Step};
+use forwarder::{ForwardError, Forwarder, Progress};
 pub(crate) use leg::{Leg, ReadAhead};
 pub(crate) use pipe::release_idle_pipes;
-pub(crate) use plain::Plain;
+pub(crate) use plain::PlainStream;
 use tokio::net::TcpStream;
 use tokio::time::{Sleep, sleep};
 
@@ -25,15 +25,15 @@ use tokio::time::{Sleep, sleep};
 const ERROR_POLL: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Side {
+pub(crate) enum Endpoint {
     Client,
     Upstream,
 }
 
 /// The side that broke the stream, and how.
 #[derive(Debug)]
-pub(crate) struct Fault {
-    pub(crate) side: Side,
+pub(crate) struct RelayError {
+    pub(crate) side: Endpoint,
     pub(crate) error: io::Error,
 }
 
@@ -41,14 +41,14 @@ pub(crate) struct Fault {
 pub(crate) struct Relay<L> {
     client: L,
     upstream: L,
-    up: Half,
-    down: Half,
+    up: Forwarder,
+    down: Forwarder,
     error_poll: Option<Pin<Box<Sleep>>>,
 }
 
-impl Relay<Plain> {
+impl Relay<PlainStream> {
     pub(crate) fn plain(client: TcpStream, upstream: TcpStream, opening: Vec<u8>) -> Self {
-        Self::new(Plain::FileWatcher(client), Plain::FileWatcher(upstream), opening)
+        Self::new(PlainStream::Watched(client), PlainStream::Watched(upstream), opening)
     }
 }
 
@@ -58,15 +58,18 @@ impl<L: Leg> Relay<L> {
         Self {
             client,
             upstream,
-            up: Half::new(opening),
-            down: Half::new(Vec::new()),
+            up: Forwarder::new(opening),
+            down: Forwarder::new(Vec::new()),
             error_poll: None,
         }
     }
 
-    /// `delivered` is told of each lot of bytes, with the side that sent them.
-    pub(crate) async fn run(&mut self, delivered: impl Fn(Side, usize)) -> Result<(), Fault> {
-        while poll_fn(|cx| self.poll(cx, &delivered)).await? == Step::TurnOver {
+    /// `delivered` is told of each chunk of bytes, with the side that sent them.
+    pub(crate) async fn run(
+        &mut self,
+        delivered: impl Fn(Endpoint, usize),
+    ) -> Result<(), RelayError> {
+        while poll_fn(|cx| self.poll(cx, &delivered)).await? == Progress::QuotaUsed {
             // Unlike a plain wake-up, this lets the runtime poll for I/O first, so a heartbeat
             // waits behind one turn of a bulk stream at most.
             tokio::task::yield_now().await;
@@ -80,14 +83,16 @@ impl<L: Leg> Relay<L> {
     fn poll(
         &mut self,
         cx: &mut Context<'_>,
-        delivered: &impl Fn(Side, usize),
-    ) -> Poll<Result<Step, Fault>> {
-        let up = self.poll_from(Side::Client, cx, delivered)?;
-        let down = self.poll_from(Side::Upstream, cx, delivered)?;
+        delivered: &impl Fn(Endpoint, usize),
+    ) -> Poll<Result<Progress, RelayError>> {
+        let up = self.poll_from(Endpoint::Client, cx, delivered)?;
+        let down = self.poll_from(Endpoint::Upstream, cx, delivered)?;
         match (up, down) {
-            (Poll::Ready(Step::Done), Poll::Ready(Step::Done)) => Poll::Ready(Ok(Step::Done)),
-            (Poll::Ready(Step::TurnOver), _) | (_, Poll::Ready(Step::TurnOver)) => {
-                Poll::Ready(Ok(Step::TurnOver))
+            (Poll::Ready(Progress::Done), Poll::Ready(Progress::Done)) => {
+                Poll::Ready(Ok(Progress::Done))
+            }
+            (Poll::Ready(Progress::QuotaUsed), _) | (_, Poll::Ready(Progress::QuotaUsed)) => {
+                Poll::Ready(Ok(Progress::QuotaUsed))
             }
             _ => {
                 self.unwatch_fast_writers()?;
@@ -97,15 +102,15 @@ impl<L: Leg> Relay<L> {
     }
 
     /// A leg stays watched while the other direction waits to write to it.
-    fn unwatch_fast_writers(&mut self) -> Result<(), Fault> {
-        for (side, leg, half, back) in [
-            (Side::Client, &mut self.client, &self.up, &self.down),
-            (Side::Upstream, &mut self.upstream, &self.down, &self.up),
+    fn unwatch_fast_writers(&mut self) -> Result<(), RelayError> {
+        for (side, leg, forwarder, back) in [
+            (Endpoint::Client, &mut self.client, &self.up, &self.down),
+            (Endpoint::Upstream, &mut self.upstream, &self.down, &self.up),
         ] {
-            if half.is_behind() && back.is_reading() {
+            if forwarder.is_behind() && back.is_reading() {
                 leg.plain()
-                    .map_or(Ok(()), Plain::unwatch)
-                    .map_err(|error| Fault { side, error })?;
+                    .map_or(Ok(()), PlainStream::unwatch)
+                    .map_err(|error| RelayError { side, error })?;
             }
         }
         Ok(())
@@ -113,28 +118,32 @@ impl<L: Leg> Relay<L> {
 
     fn poll_from(
         &mut self,
-        side: Side,
+        side: Endpoint,
         cx: &mut Context<'_>,
-        delivered: &impl Fn(Side, usize),
-    ) -> Poll<Result<Step, Fault>> {
-        let (half, back, from, to) = match side {
-            Side::Client => (&mut self.up, &mut self.down, &mut self.client, &mut self.upstream),
-            Side::Upstream => (&mut self.down, &mut self.up, &mut self.upstream, &mut self.client),
+        delivered: &impl Fn(Endpoint, usize),
+    ) -> Poll<Result<Progress, RelayError>> {
+        let (forwarder, back, from, to) = match side {
+            Endpoint::Client => {
+                (&mut self.up, &mut self.down, &mut self.client, &mut self.upstream)
+            }
+            Endpoint::Upstream => {
+                (&mut self.down, &mut self.up, &mut self.upstream, &mut self.client)
+            }
         };
-        let step = half.poll(cx, from, to, back.is_done(), &|bytes| delivered(side, bytes));
+        let step = forwarder.poll(cx, from, to, back.is_done(), &|bytes| delivered(side, bytes));
         step.map_err(|failure| match failure {
-            Failure::Reading(error) => Fault { side, error },
-            Failure::Writing(error) => {
-                // Its last words, such as a TLS alert, may still be unread.
-                back.salvage(cx, to, from, &|bytes| delivered(side.other(), bytes));
-                Fault { side: side.other(), error }
+            ForwardError::Reading(error) => RelayError { side, error },
+            ForwardError::Writing(error) => {
+                // What the broken leg sent last, such as a TLS alert, may still be unread.
+                back.deliver_unread(cx, to, from, &|bytes| delivered(side.other(), bytes));
+                RelayError { side: side.other(), error }
             }
         })
     }
 
     /// A reset shows only on a read or a write. A leg that has half-closed, or whose bytes have
     /// nowhere to go, may get neither for ever.
-    fn poll_unread_legs(&mut self, cx: &mut Context<'_>) -> Poll<Fault> {
+    fn poll_unread_legs(&mut self, cx: &mut Context<'_>) -> Poll<RelayError> {
         if self.up.is_reading() && self.down.is_reading() {
             self.error_poll = None;
             return Poll::Pending;
@@ -147,16 +156,18 @@ impl<L: Leg> Relay<L> {
                     .poll(cx)
             );
             self.error_poll = None;
-            for (side, leg) in [(Side::Client, &self.client), (Side::Upstream, &self.upstream)] {
+            for (side, leg) in
+                [(Endpoint::Client, &self.client), (Endpoint::Upstream, &self.upstream)]
+            {
                 if let Ok(Some(error)) = leg.socket().and_then(|socket| socket.take_error()) {
-                    return Poll::Ready(Fault { side, error });
+                    return Poll::Ready(RelayError { side, error });
                 }
             }
         }
     }
 }
 
-impl Side {
+impl Endpoint {
     fn other(self) -> Self {
         match self {
             Self::Client => Self::Upstream,

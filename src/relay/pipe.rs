@@ -8,26 +8,26 @@ use std::task::{Context, Poll, ready};
 use nix::fcntl::{FcntlArg, OFlag, SpliceFFlags, fcntl, splice};
 use tokio::io::Interest;
 
-use super::Plain;
+use super::plain::PlainStream;
 
 const PIPE_SIZE: usize = 1 << 20;
 /// Only a connection whose reader is behind keeps one, so this bounds what stalled readers hold.
 const MAX_PIPES: usize = 16;
 
 thread_local! {
-    static IDLE: RefCell<Vec<Ends>> = const { RefCell::new(Vec::new()) };
+    static IDLE: RefCell<Vec<PipeEnds>> = const { RefCell::new(Vec::new()) };
     static BORROWED: Cell<usize> = const { Cell::new(0) };
 }
 
-struct Ends {
+struct PipeEnds {
     reader: OwnedFd,
     writer: OwnedFd,
 }
 
 /// Goes back to the thread when dropped, unless it still holds one connection's bytes.
 pub(super) struct Pipe {
-    ends: Option<Ends>,
-    held: usize,
+    ends: Option<PipeEnds>,
+    unsent: usize,
 }
 
 /// Closes the pipes that nobody has borrowed. Call it now and then.
@@ -37,37 +37,37 @@ pub(crate) fn release_idle_pipes() {
 
 impl Pipe {
     pub(super) fn borrow() -> Option<Self> {
-        let ends = IDLE.with_borrow_mut(Vec::pop).or_else(Ends::new)?;
+        let ends = IDLE.with_borrow_mut(Vec::pop).or_else(PipeEnds::new)?;
         BORROWED.set(BORROWED.get() + 1);
-        Some(Self { ends: Some(ends), held: 0 })
+        Some(Self { ends: Some(ends), unsent: 0 })
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.held == 0
+        self.unsent == 0
     }
 
     /// The pipe is empty here, so "would block" can only mean that the socket is.
     pub(super) fn poll_fill(
         &mut self,
         cx: &mut Context<'_>,
-        from: &mut Plain,
+        from: &mut PlainStream,
     ) -> Poll<io::Result<usize>> {
         let pipe = &self.ends.as_ref().ok_or(ErrorKind::BrokenPipe)?.writer;
         let filled =
             from.poll_call(cx, Interest::READABLE, |from| transfer(&*from, pipe, PIPE_SIZE));
-        Poll::Ready(ready!(filled).inspect(|moved| self.held += moved))
+        Poll::Ready(ready!(filled).inspect(|moved| self.unsent += moved))
     }
 
     pub(super) fn poll_drain(
         &mut self,
         cx: &mut Context<'_>,
-        to: &mut Plain,
+        to: &mut PlainStream,
     ) -> Poll<io::Result<usize>> {
         let pipe = &self.ends.as_ref().ok_or(ErrorKind::BrokenPipe)?.reader;
-        let drained = to.poll_call(cx, Interest::WRITABLE, |to| transfer(pipe, &*to, self.held));
+        let drained = to.poll_call(cx, Interest::WRITABLE, |to| transfer(pipe, &*to, self.unsent));
         Poll::Ready(match ready!(drained) {
             Ok(0) => Err(ErrorKind::WriteZero.into()),
-            result => result.inspect(|moved| self.held -= moved),
+            result => result.inspect(|moved| self.unsent -= moved),
         })
     }
 }
@@ -81,7 +81,7 @@ impl Drop for Pipe {
     }
 }
 
-impl Ends {
+impl PipeEnds {
     fn new() -> Option<Self> {
         // Under a low limit, descriptors are better spent on connections.
         if BORROWED.get() >= MAX_PIPES || BORROWED.get() >= crate::socket::descriptor_limit() / 64 {

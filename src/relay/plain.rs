@@ -12,19 +12,19 @@ use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
-pub(crate) enum Plain {
-    FileWatcher(TcpStream),
+pub(crate) enum PlainStream {
+    Watched(TcpStream),
     /// Used directly, until it would block.
     Unwatched(std::net::TcpStream),
     /// The kernel refused a change between the two, and that closed the socket.
     Lost,
 }
 
-impl Plain {
+impl PlainStream {
     /// Nobody may be waiting for this leg, since they would never be woken.
     pub(super) fn unwatch(&mut self) -> io::Result<()> {
         *self = match std::mem::replace(self, Self::Lost) {
-            Self::FileWatcher(stream) => Self::Unwatched(stream.into_std()?),
+            Self::Watched(stream) => Self::Unwatched(stream.into_std()?),
             other => other,
         };
         Ok(())
@@ -32,18 +32,18 @@ impl Plain {
 
     fn watch(&mut self) -> io::Result<&mut TcpStream> {
         *self = match std::mem::replace(self, Self::Lost) {
-            Self::Unwatched(stream) => Self::FileWatcher(TcpStream::from_std(stream)?),
+            Self::Unwatched(stream) => Self::Watched(TcpStream::from_std(stream)?),
             other => other,
         };
         match self {
-            Self::FileWatcher(stream) => Ok(stream),
+            Self::Watched(stream) => Ok(stream),
             _ => Err(ErrorKind::NotConnected.into()),
         }
     }
 
     pub(super) fn socket(&self) -> io::Result<SockRef<'_>> {
         match self {
-            Self::FileWatcher(stream) => Ok(stream.into()),
+            Self::Watched(stream) => Ok(stream.into()),
             Self::Unwatched(stream) => Ok(stream.into()),
             Self::Lost => Err(ErrorKind::NotConnected.into()),
         }
@@ -61,9 +61,10 @@ impl Plain {
         }
         let stream = &*self.watch()?;
         loop {
-            ready!(match interest.is_readable() {
-                true => stream.poll_read_ready(cx),
-                false => stream.poll_write_ready(cx),
+            ready!(if interest.is_readable() {
+                stream.poll_read_ready(cx)
+            } else {
+                stream.poll_write_ready(cx)
             })?;
             if let Some(result) = unless_blocked(stream.try_io(interest, || call(stream.into()))) {
                 return Poll::Ready(result);
@@ -84,7 +85,7 @@ fn unless_blocked(result: io::Result<usize>) -> Option<io::Result<usize>> {
     Some(result).filter(|it| !matches!(it, Err(error) if error.kind() == ErrorKind::WouldBlock))
 }
 
-impl AsyncRead for Plain {
+impl AsyncRead for PlainStream {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -97,7 +98,7 @@ impl AsyncRead for Plain {
     }
 }
 
-impl AsyncWrite for Plain {
+impl AsyncWrite for PlainStream {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,

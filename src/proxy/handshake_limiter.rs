@@ -6,53 +6,53 @@ use std::time::Duration;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::pipeline::Stop;
+use super::error::ConnectionError;
 use crate::telemetry::Outcome;
 
 /// A handshake that has had this long gives way to one that waits.
 const GRACE: Duration = Duration::from_secs(1);
-const LOOK_AGAIN: Duration = Duration::from_millis(100);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(super) struct HandshakeLimiter {
     permits: Semaphore,
     waiting: AtomicUsize,
 }
 
-struct Waiting<'a>(&'a AtomicUsize);
+struct WaiterGuard<'a>(&'a AtomicUsize);
 
 impl HandshakeLimiter {
     pub(super) fn new(at_once: usize) -> Self {
         Self { permits: Semaphore::new(at_once), waiting: AtomicUsize::new(0) }
     }
 
-    /// `deadline` bounds the wait for a turn, not `handshake`.
-    pub(super) async fn take<T>(
+    /// `deadline` bounds the wait for a permit, and not `handshake` itself.
+    pub(super) async fn run<T>(
         &self,
         deadline: Instant,
         handshake: impl Future<Output = T>,
-    ) -> Result<T, Stop> {
-        let over = |why| Stop::with(Outcome::OverLimit, why);
+    ) -> Result<T, ConnectionError> {
+        let over = |why| ConnectionError::new(Outcome::OverLimit, why);
         self.waiting.fetch_add(1, Relaxed);
-        let waiting = Waiting(&self.waiting);
-        let turn = timeout_at(deadline, self.permits.acquire()).await;
+        let waiting = WaiterGuard(&self.waiting);
+        let permit = timeout_at(deadline, self.permits.acquire()).await;
         drop(waiting);
-        let _turn = turn.map_err(|_| over("max_handshakes are under way"))?;
+        let _permit = permit.map_err(|_| over("max_handshakes are under way"))?;
         tokio::select! {
             biased;
             done = handshake => Ok(done),
-            () = self.wanted() => Err(over("the handshake was slow, and gave way at max_handshakes")),
+            () = self.should_yield() => Err(over("the handshake was slow, and gave way at max_handshakes")),
         }
     }
 
-    async fn wanted(&self) {
+    async fn should_yield(&self) {
         sleep(GRACE).await;
         while self.waiting.load(Relaxed) == 0 {
-            sleep(LOOK_AGAIN).await;
+            sleep(POLL_INTERVAL).await;
         }
     }
 }
 
-impl Drop for Waiting<'_> {
+impl Drop for WaiterGuard<'_> {
     fn drop(&mut self) {
         self.0.fetch_sub(1, Relaxed);
     }
@@ -66,10 +66,10 @@ mod tests {
 
     #[tokio::test]
     async fn a_stalled_handshake_gives_way_to_one_that_waits() {
-        let (turns, deadline) = (HandshakeLimiter::new(1), Instant::now() + 60 * GRACE);
+        let (limiter, deadline) = (HandshakeLimiter::new(1), Instant::now() + 60 * GRACE);
         let (stalled, next) =
-            tokio::join!(turns.take(deadline, pending::<()>()), turns.take(deadline, ready(())));
-        assert!(matches!(stalled, Err(Stop::With(Outcome::OverLimit, _))));
+            tokio::join!(limiter.run(deadline, pending::<()>()), limiter.run(deadline, ready(())));
+        assert!(matches!(stalled, Err(ConnectionError::Failed(Outcome::OverLimit, _))));
         assert!(next.is_ok());
     }
 }

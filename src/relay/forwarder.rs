@@ -9,38 +9,39 @@ use std::task::{Context, Poll, ready};
 
 use tokio::io::ReadBuf;
 
+use super::leg::Leg;
 use super::pipe::Pipe;
-use super::{Leg, Plain};
+use super::plain::PlainStream;
 
 const BUFFER_SIZE: usize = 64 * 1024;
-/// A lot of this size starts splicing. A full buffer would be too much to ask: a relay that keeps
+/// A chunk of this size starts splicing. A full buffer would be too much to ask: a relay that keeps
 /// up is handed one segment at a time.
-const LARGE_LOT: usize = 32 * 1024;
-/// So many smaller lots in a row end it. One alone is just the tail of a large write.
-const SMALL_LOTS: u8 = 4;
+const LARGE_CHUNK: usize = 32 * 1024;
+/// So many smaller chunks in a row end it. One alone is just the tail of a large write.
+const SMALL_CHUNKS: u8 = 4;
 /// What one direction may move before other connections get their turn.
-const TURN: usize = 256 * 1024;
+const QUOTA: usize = 256 * 1024;
 
 thread_local! {
     static BUFFER: RefCell<Box<[u8]>> = RefCell::new(vec![0; BUFFER_SIZE].into());
 }
 
-pub(super) struct Half {
-    held: Held,
-    stage: Stage,
-    /// How many more small lots will be spliced. At zero it copies.
+pub(super) struct Forwarder {
+    unsent: Unsent,
+    source: SourceState,
+    /// How many more small chunks will be spliced. At zero it copies.
     splices_left: u8,
     has_read: bool,
 }
 
 /// What has been read and not yet written.
-enum Held {
+enum Unsent {
     Nothing,
     Bytes { bytes: Box<[u8]>, sent: usize },
     Pipe(Pipe),
 }
 
-enum Stage {
+enum SourceState {
     Reading,
     /// The source has ended. That is passed on once nothing is held.
     Ended,
@@ -51,36 +52,37 @@ enum Stage {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Step {
-    TurnOver,
+pub(super) enum Progress {
+    QuotaUsed,
     Done,
 }
 
-pub(super) enum Failure {
+pub(super) enum ForwardError {
     Reading(io::Error),
     Writing(io::Error),
 }
 
-impl Half {
+impl Forwarder {
     pub(super) fn new(opening: Vec<u8>) -> Self {
-        let held = match opening.is_empty() {
-            true => Held::Nothing,
-            false => Held::Bytes { bytes: opening.into(), sent: 0 },
+        let unsent = if opening.is_empty() {
+            Unsent::Nothing
+        } else {
+            Unsent::Bytes { bytes: opening.into(), sent: 0 }
         };
-        Self { held, stage: Stage::Reading, splices_left: 0, has_read: false }
+        Self { unsent, source: SourceState::Reading, splices_left: 0, has_read: false }
     }
 
     pub(super) fn is_reading(&self) -> bool {
-        matches!((&self.held, &self.stage), (Held::Nothing, Stage::Reading))
+        matches!((&self.unsent, &self.source), (Unsent::Nothing, SourceState::Reading))
     }
 
-    /// Its sink is full. The opening is held too, but only until the new socket is seen to be ready.
+    /// Whether the destination has no room. The opening is held too, but only until the new socket is seen to be ready.
     pub(super) fn is_behind(&self) -> bool {
-        self.has_read && !matches!(self.held, Held::Nothing)
+        self.has_read && !matches!(self.unsent, Unsent::Nothing)
     }
 
     pub(super) fn is_done(&self) -> bool {
-        matches!(self.stage, Stage::Done)
+        matches!(self.source, SourceState::Done)
     }
 
     /// `is_last` says that the other direction is done, so both legs close when this one is.
@@ -91,35 +93,35 @@ impl Half {
         to: &mut L,
         is_last: bool,
         delivered: &impl Fn(usize),
-    ) -> Poll<Result<Step, Failure>> {
+    ) -> Poll<Result<Progress, ForwardError>> {
         if self.is_done() {
-            return Poll::Ready(Ok(Step::Done));
+            return Poll::Ready(Ok(Progress::Done));
         }
-        ready!(self.poll_move(cx, from, to, delivered)).map_err(Failure::Writing)?;
+        ready!(self.poll_move(cx, from, to, delivered)).map_err(ForwardError::Writing)?;
         // A shutdown fails only on a leg that is gone, which the other direction reports. But
-        // writing a `close_notify` can consume the news of a reset.
-        match self.stage {
-            Stage::Reading => return Poll::Ready(Ok(Step::TurnOver)),
-            // Closing sends the same FIN, for less.
-            Stage::Ended if is_last && to.plain().is_some() => {}
-            Stage::Ended => match ready!(Pin::new(to).poll_shutdown(cx)) {
+        // writing a `close_notify` can consume a pending reset error.
+        match self.source {
+            SourceState::Reading => return Poll::Ready(Ok(Progress::QuotaUsed)),
+            // Closing sends the same FIN, and saves a system call.
+            SourceState::Ended if is_last && to.plain().is_some() => {}
+            SourceState::Ended => match ready!(Pin::new(to).poll_shutdown(cx)) {
                 Err(error) if error.kind() == ErrorKind::ConnectionReset => {
-                    return Poll::Ready(Err(Failure::Writing(error)));
+                    return Poll::Ready(Err(ForwardError::Writing(error)));
                 }
                 _ => {}
             },
-            Stage::Cut => drop(to.socket().and_then(|to| to.shutdown(Shutdown::Write))),
-            Stage::Failed(_) | Stage::Done => {}
+            SourceState::Cut => drop(to.socket().and_then(|to| to.shutdown(Shutdown::Write))),
+            SourceState::Failed(_) | SourceState::Done => {}
         }
-        Poll::Ready(match std::mem::replace(&mut self.stage, Stage::Done) {
-            Stage::Failed(error) => Err(Failure::Reading(error)),
-            _ => Ok(Step::Done),
+        Poll::Ready(match std::mem::replace(&mut self.source, SourceState::Done) {
+            SourceState::Failed(error) => Err(ForwardError::Reading(error)),
+            _ => Ok(Progress::Done),
         })
     }
 
     /// Passes on what a broken leg had sent, if that needs no waiting. Its end is not passed on:
     /// the failed write has consumed the error, so the end would look like a clean one.
-    pub(super) fn salvage<L: Leg>(
+    pub(super) fn deliver_unread<L: Leg>(
         &mut self,
         cx: &mut Context<'_>,
         from: &mut L,
@@ -129,7 +131,7 @@ impl Half {
         let _ = self.poll_move(cx, from, to, delivered);
     }
 
-    /// Ready once the source has ended or the turn is over, with nothing held. Errors are `to`'s.
+    /// Ready once the source has ended or has used its quota, with nothing held. Errors are `to`'s.
     fn poll_move<L: Leg>(
         &mut self,
         cx: &mut Context<'_>,
@@ -140,7 +142,7 @@ impl Half {
         let mut moved = 0;
         loop {
             ready!(self.poll_deliver(cx, to, delivered))?;
-            if moved >= TURN || !matches!(self.stage, Stage::Reading) {
+            if moved >= QUOTA || !matches!(self.source, SourceState::Reading) {
                 return Poll::Ready(Ok(()));
             }
             // With no pipe to be had, it goes on copying.
@@ -161,41 +163,41 @@ impl Half {
         to: &mut L,
         delivered: &impl Fn(usize),
     ) -> Poll<io::Result<()>> {
-        match &mut self.held {
-            Held::Nothing => return Pin::new(to).poll_flush(cx),
-            Held::Bytes { bytes, sent } => {
+        match &mut self.unsent {
+            Unsent::Nothing => return Pin::new(to).poll_flush(cx),
+            Unsent::Bytes { bytes, sent } => {
                 while *sent < bytes.len() {
                     let written = ready!(poll_write(cx, to, &bytes[*sent..]))?;
                     *sent += written;
                     delivered(written);
                 }
             }
-            Held::Pipe(pipe) => {
+            Unsent::Pipe(pipe) => {
                 let to = to.plain().ok_or(ErrorKind::Unsupported)?;
                 while !pipe.is_empty() {
                     delivered(ready!(pipe.poll_drain(cx, to))?);
                 }
             }
         }
-        self.held = Held::Nothing;
+        self.unsent = Unsent::Nothing;
         Pin::new(to).poll_flush(cx)
     }
 
     fn poll_splice(
         &mut self,
         cx: &mut Context<'_>,
-        from: &mut Plain,
+        from: &mut PlainStream,
         mut pipe: Pipe,
     ) -> Poll<usize> {
         let moved = match ready!(pipe.poll_fill(cx, from)) {
             Ok(moved) => moved,
             Err(error) => {
-                self.stage = Stage::Failed(error);
+                self.source = SourceState::Failed(error);
                 0
             }
         };
-        self.weigh(moved);
-        self.held = Held::Pipe(pipe);
+        self.note_read(moved);
+        self.unsent = Unsent::Pipe(pipe);
         Poll::Ready(moved)
     }
 
@@ -207,28 +209,30 @@ impl Half {
     ) -> Poll<usize> {
         let mut buffer = ReadBuf::new(buffer);
         // TLS gives a record at a time. Gathering them makes for fewer writes.
-        while matches!(self.stage, Stage::Reading) && buffer.remaining() > 0 {
+        while matches!(self.source, SourceState::Reading) && buffer.remaining() > 0 {
             let before = buffer.filled().len();
-            self.stage = match Pin::new(&mut *from).poll_read(cx, &mut buffer) {
+            self.source = match Pin::new(&mut *from).poll_read(cx, &mut buffer) {
                 Poll::Pending if before == 0 => return Poll::Pending,
                 Poll::Pending => break,
-                Poll::Ready(Ok(())) if buffer.filled().len() == before => Stage::Ended,
+                Poll::Ready(Ok(())) if buffer.filled().len() == before => SourceState::Ended,
                 Poll::Ready(Ok(())) if from.plain().is_some() => break,
-                Poll::Ready(Ok(())) => Stage::Reading,
-                Poll::Ready(Err(error)) if error.kind() == ErrorKind::UnexpectedEof => Stage::Cut,
-                Poll::Ready(Err(error)) => Stage::Failed(error),
+                Poll::Ready(Ok(())) => SourceState::Reading,
+                Poll::Ready(Err(error)) if error.kind() == ErrorKind::UnexpectedEof => {
+                    SourceState::Cut
+                }
+                Poll::Ready(Err(error)) => SourceState::Failed(error),
             };
         }
-        self.weigh(buffer.filled().len());
+        self.note_read(buffer.filled().len());
         Poll::Ready(buffer.filled().len())
     }
 
-    fn weigh(&mut self, lot: usize) {
+    fn note_read(&mut self, chunk: usize) {
         self.has_read = true;
-        self.splices_left = match lot {
+        self.splices_left = match chunk {
             // Splice also gives 0 at urgent data, so only a read may conclude that the stream ended.
             0 => 0,
-            LARGE_LOT.. => SMALL_LOTS,
+            LARGE_CHUNK.. => SMALL_CHUNKS,
             _ => self.splices_left.saturating_sub(1),
         };
     }
@@ -244,7 +248,7 @@ impl Half {
         let mut rest = bytes;
         while !rest.is_empty() {
             let Poll::Ready(written) = poll_write(cx, to, rest)? else {
-                self.held = Held::Bytes { bytes: rest.into(), sent: 0 };
+                self.unsent = Unsent::Bytes { bytes: rest.into(), sent: 0 };
                 break;
             };
             rest = &rest[written..];

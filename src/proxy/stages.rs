@@ -1,0 +1,32 @@
+//! What one step of the pipeline hands to the next.
+
+use std::net::SocketAddr;
+
+use futures_util::future::BoxFuture;
+use tokio::net::TcpStream;
+use tokio_rustls::TlsStream;
+
+use crate::relay::{PlainStream, ReadAhead, Relay};
+use crate::telemetry::Check;
+
+/// A connection that is within the limits, and has not been read yet.
+pub(super) struct Accepted {
+    pub(super) socket: TcpStream,
+    pub(super) from: SocketAddr,
+    pub(super) dialled: SocketAddr,
+}
+
+/// A connection that has passed its checks and reached its upstream.
+pub(super) struct Established {
+    pub(super) legs: Legs,
+    /// Checks that decide nothing and may wait for look-ups. They run beside the relay.
+    pub(super) late_checks: Vec<LateCheck>,
+}
+
+pub(super) type LateCheck = BoxFuture<'static, Check>;
+
+/// Boxed, so that the task is only as large as the relay that it runs.
+pub(super) enum Legs {
+    Plain(Box<Relay<PlainStream>>),
+    Tls(Box<Relay<TlsStream<ReadAhead>>>),
+}

@@ -146,7 +146,7 @@ impl Facts {
 impl CertFile {
     pub(super) fn named_by(role: Role, etcd: Option<&Settings>) -> Self {
         let (tls, stem) = match role {
-            Role::Peer => (etcd.map(|etcd| &etcd.peer), "etcd/peer"),
+            Role::Peer | Role::PeerClient => (etcd.map(|etcd| &etcd.peer), "etcd/peer"),
             Role::Server => (etcd.map(|etcd| &etcd.client), "etcd/server"),
             Role::ApiClient => (None, "apiserver-etcd-client"),
             Role::Ca => (None, "etcd/ca"),

@@ -6,6 +6,7 @@
 
 mod facts;
 mod finding;
+mod fixes;
 pub(crate) mod live;
 mod network;
 mod paste;

@@ -108,17 +108,40 @@ pub(super) struct CertFile {
     pub(super) lacks_ca_key: bool,
 }
 
-/// One of the three files of a TLS setting.
+/// One of the files of a TLS setting.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Part {
     Certificate,
     Key,
     Ca,
+    /// A certificate revocation list.
+    Crl,
+}
+
+/// Why a file of a TLS setting cannot be used.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum FileProblem {
+    Missing,
+    Denied,
+    Malformed,
+}
+
+/// A program that dials etcd's client port. Each has its own TLS settings.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Client {
+    ApiServer,
+    Etcdctl,
+    /// etcdctl with the v2 API, whose flags have other names.
+    EtcdctlV2,
+    Patroni,
+    Prometheus,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Role {
     Peer,
+    /// What etcd dials its peers with: `--peer-client-cert-file`, or else the peer certificate.
+    PeerClient,
     Server,
     /// What the API server presents to etcd.
     ApiClient,

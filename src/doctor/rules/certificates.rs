@@ -25,14 +25,16 @@ fn missing(part: Part, file: &Path) -> Finding {
     let (id, what) = match part {
         Part::Certificate => ("untrusted-certificate", "certificate"),
         Part::Key => ("key-mismatch", "key"),
-        Part::Ca => ("untrusted-certificate", "CA file"),
+        Part::Ca | Part::Crl => ("untrusted-certificate", "CA file"),
     };
     let finding = Error
         .finding(id, format!("The {what} {} does not exist.", file.display()))
         .advise("Correct the path, or put the file back; look for a copy:")
         .paste(format!("ls -la {}", path(file.parent().unwrap_or(file))));
     match (part, kubeadm_name(file)) {
-        (Part::Ca, _) => finding.advise("Or copy it from another member. Do not make a new CA."),
+        (Part::Ca | Part::Crl, _) => {
+            finding.advise("Or copy it from another member. Do not make a new CA.")
+        }
         (_, None) => finding.advise("Or issue a new certificate and key from the cluster's CA."),
         (Part::Key, Some(name)) => finding
             .advise("Or make a new key, and a certificate like the old one for it:")

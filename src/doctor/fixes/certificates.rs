@@ -1,0 +1,200 @@
+//! Fixes for certificates and their files that need more than a new signature.
+
+use std::path::Path;
+
+use super::etcd_flags::Rancher;
+use super::remedy::Certificate;
+use super::shell::{path, plain_host};
+use super::signing::{self, describe};
+use super::step::{Step, alternatively, only_when};
+use super::target::Target;
+use crate::distribution::Distribution;
+use crate::doctor::symptom::{FileProblem, Part, Role, Side};
+use crate::pki::{Host, Sans};
+
+/// etcd accepts a source whose reverse look-up gives one of the names, or that a name resolves to.
+pub(super) fn match_names(target: &Target<'_>, source: &Host, sans: &Sans) -> Vec<Step> {
+    let add = signing::add_host(target, &Certificate::Of(Role::PeerClient), source);
+    let is_node_name = |name: &&String| {
+        !name.starts_with("localhost") && !name.ends_with(".sock") && Host::new(name).ip().is_none()
+    };
+    let (wildcards, names): (Vec<&String>, Vec<&String>) =
+        sans.dns.iter().filter(is_node_name).partition(|name| name.starts_with("*."));
+    if sans.dns.iter().any(|name| Host::new(name) == *source) {
+        return add;
+    }
+    let dns = if let Some(wildcard) = wildcards.first() {
+        let in_kubernetes = if wildcards.iter().any(|name| name.contains(".svc")) {
+            " In Kubernetes that takes a headless Service with `publishNotReadyAddresses: true`, \
+             and a certificate with the full name, which ends in the cluster's domain"
+        } else {
+            ""
+        };
+        let action = format!(
+            "Make the reverse look-up of {source} give a name that matches {wildcard}: etcd matches \
+             a wildcard in no other way.{in_kubernetes}"
+        );
+        Step::new(action.trim_end_matches('.'))
+            .run_all(source.ip().map(|source| format!("getent hosts {source}")))
+    } else if let Some(name) = names.first() {
+        let line = source.ip().zip(plain_host(&Host::new(name)));
+        Step::new(format!(
+            "Make {name} resolve to {source}, or the reverse look-up of {source} give {name}: in \
+             DNS, or by a line in /etc/hosts"
+        ))
+        .set_all(line.map(|(source, name)| format!("{source} {name}")))
+    } else {
+        return add;
+    };
+    [vec![dns.on("every other member")], alternatively(add)].concat()
+}
+
+pub(super) fn correct_clock(target: &Target<'_>, certificate: &Certificate) -> Vec<Step> {
+    let clock = Step::new(
+        "Compare the clocks, and turn on time synchronisation where one is wrong. Most often the \
+         node that refuses the certificate is behind",
+    );
+    let command = if target.has_shell() { "timedatectl status" } else { "talosctl time" };
+    let condition =
+        "If the certificate was made by a clock that ran ahead, and that clock is now right";
+    let renewal = only_when(condition, signing::renew(target, certificate));
+    [vec![clock.on("every member").run(command)], alternatively(renewal)].concat()
+}
+
+pub(super) fn share_ca(target: &Target<'_>, certificate: &Certificate) -> Vec<Step> {
+    let file = target.files(certificate);
+    let compare = Step::new(
+        "See that all trust one CA, and that it signed their certificates. Where the CA differs, \
+         copy the cluster's over it, with its key if the node keeps one, and restart etcd",
+    )
+    .on("every member")
+    .run_all(file.iter().flat_map(|file| {
+        let (ca, cert) = (path(&file.ca), path(&file.cert));
+        [
+            format!("openssl x509 -in {ca} -noout -fingerprint -sha256"),
+            format!("openssl verify -CAfile {ca} {cert}"),
+        ]
+    }));
+    if Rancher::of(target).is_some() {
+        return vec![Step::new(
+            "If this server has a CA of its own, from a start without `server:` or from an earlier \
+             cluster, uninstall it and join it again with the cluster's `server:` and `token:`",
+        )
+        .restarting_etcd()];
+    } else if target.generates_flags() {
+        return signing::renew(target, certificate);
+    }
+    [vec![compare], signing::renew(target, certificate)].concat()
+}
+
+pub(super) fn replace_revoked(target: &Target<'_>, certificate: &Certificate) -> Vec<Step> {
+    let condition = "If its key is still secret, so that it needs only a new serial number";
+    let mut steps = vec![Step::new(format!(
+        "Have a new key and certificate issued in place of {}, which the other side's CRL lists",
+        describe(certificate.role())
+    ))];
+    steps.extend(alternatively(only_when(condition, signing::renew(target, certificate))));
+    steps
+}
+
+pub(super) fn allow_name(side: Side) -> Vec<Step> {
+    let flags = match side {
+        Side::Peer => "--peer-cert-allowed-cn or --peer-cert-allowed-hostname",
+        Side::Client => "--client-cert-allowed-hostname",
+    };
+    vec![
+        Step::new(format!(
+            "Have the certificate issued with a name that the other side's {flags} lists"
+        )),
+        Step::new(format!(
+            "Add the certificate's name to {flags}. Before etcd 3.5.15 that takes one name"
+        ))
+        .on("the member that refuses it")
+        .restarting_etcd()
+        .alternative(),
+    ]
+}
+
+pub(super) fn match_key(target: &Target<'_>, certificate: &Certificate) -> Vec<Step> {
+    let file = target.files(certificate);
+    let restore = Step::new(
+        "Put the certificate's own key back. A certificate and its key give the same sum",
+    );
+    let restore = restore.run_all(file.iter().flat_map(|file| {
+        [
+            format!("openssl x509 -in {} -noout -pubkey | sha256sum", path(&file.cert)),
+            format!("openssl pkey -in {} -pubout | sha256sum", path(&file.key)),
+        ]
+    }));
+    [vec![restore], alternatively(signing::renew(target, certificate))].concat()
+}
+
+pub(super) fn repair_file(
+    target: &Target<'_>,
+    part: Part,
+    file: &Path,
+    problem: FileProblem,
+) -> Vec<Step> {
+    let is_named = !file.as_os_str().is_empty();
+    let name = if is_named { path(file) } else { "the file".to_owned() };
+    let command = |command: String| Some(command).filter(|_| is_named && target.has_shell());
+    let repair = match (problem, part) {
+        (FileProblem::Denied, _) => {
+            return vec![
+                Step::new(format!(
+                    "Let the user that runs etcd read {name} and enter every folder above it. Make \
+                     that user the owner, and do not make a key readable by all. If owners and \
+                     modes are right, look for an SELinux denial"
+                ))
+                .run_all(command(format!("namei -l {name}"))),
+            ];
+        }
+        (FileProblem::Malformed, Part::Crl) => {
+            let convert = format!(
+                "openssl crl -in {name} -outform DER -out {name}.der && mv -b {name}.der {name}"
+            );
+            return vec![
+                Step::new("Store the revocation list (--peer-crl-file, --client-crl-file) as DER: etcd 3.6 refuses PEM")
+                    .run_all(command(convert)),
+            ];
+        }
+        (FileProblem::Malformed, _) => Step::new(format!(
+            "Put a whole PEM file back in place of {name}, and see that the flags for the \
+             certificate and the key are not swapped"
+        ))
+        .run_all(command(format!("grep -e ----- {name}"))),
+        (FileProblem::Missing, _) => Step::new(format!(
+            "Put {name} back, or correct the path. In a container, see that its folder is mounted"
+        ))
+        .run_all(command(format!("ls -la {}", path(file.parent().unwrap_or(file))))),
+    };
+    let other = match part {
+        Part::Ca => vec![Step::new("Copy it from another member. Do not make a new CA")],
+        Part::Crl => vec![Step::new("Copy it from another member")],
+        Part::Certificate | Part::Key => signing::replace_pair(target, file),
+    };
+    [vec![repair], alternatively(other)].concat()
+}
+
+pub(super) fn inspect(target: &Target<'_>, certificate: &Certificate) -> Vec<Step> {
+    let show = target.files(certificate).map(|file| {
+        let cert = path(&file.cert);
+        format!(
+            "openssl x509 -in {cert} -noout -issuer -dates -ext subjectAltName,extendedKeyUsage"
+        )
+    });
+    let is_operators = target.distribution == Some(Distribution::OpenShift);
+    vec![
+        Step::new(format!(
+            "See that {} is from the CA that the other side trusts, is within its dates, has both \
+             serverAuth and clientAuth, and lists the address that is dialled",
+            describe(certificate.role())
+        ))
+        .run_all(show.filter(|_| !is_operators)),
+        Step::new(
+            "Read its log, which gives the exact reason, and give that to `sourcepin explain`",
+        )
+        .on("the side that refuses it")
+        .alternative(),
+    ]
+}

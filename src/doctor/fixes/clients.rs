@@ -1,0 +1,231 @@
+//! Fixes that are made in a client of etcd: its endpoints, its CA and its certificate.
+
+use super::membership;
+use super::remedy::Certificate;
+use super::shell::{flag, path};
+use super::signing;
+use super::step::{Step, alternatively};
+use super::target::Target;
+use crate::distribution::Distribution;
+use crate::doctor::facts::EndpointList;
+use crate::doctor::symptom::{Client, Party, Role, Side};
+use crate::etcd::Url;
+use crate::pki::Host;
+use crate::text::list;
+
+const CLIENT: &str = "the client";
+
+/// A client's names for its settings.
+struct SettingNames {
+    place: &'static str,
+    endpoints: &'static str,
+    ca: &'static str,
+    cert: &'static str,
+    key: &'static str,
+}
+
+fn setting_names(target: &Target<'_>) -> Option<SettingNames> {
+    let is_patroni = target.distribution == Some(Distribution::Patroni);
+    let (place, [endpoints, ca, cert, key]) = match target
+        .client
+        .or(is_patroni.then_some(Client::Patroni))?
+    {
+        Client::ApiServer => (
+            "the API server's flags",
+            ["--etcd-servers", "--etcd-cafile", "--etcd-certfile", "--etcd-keyfile"],
+        ),
+        Client::Etcdctl => ("the etcdctl command", ["--endpoints", "--cacert", "--cert", "--key"]),
+        Client::EtcdctlV2 => {
+            ("the etcdctl command", ["--endpoints", "--ca-file", "--cert-file", "--key-file"])
+        }
+        Client::Patroni => (
+            "the `etcd3` (or `etcd`) section of Patroni's config",
+            ["hosts", "cacert", "cert", "key"],
+        ),
+        Client::Prometheus => {
+            ("the scrape job and its `tls_config`", ["targets", "ca_file", "cert_file", "key_file"])
+        }
+    };
+    Some(SettingNames { place, endpoints, ca, cert, key })
+}
+
+/// `--name=path` for a flag, and `name: path` for a key in YAML.
+fn file_setting(name: &str, file: &std::path::Path) -> String {
+    let separator = if name.starts_with("--") { "=" } else { ": " };
+    format!("{name}{separator}{}", path(file))
+}
+
+pub(super) fn give_ca(target: &Target<'_>) -> Vec<Step> {
+    let action = "Give it the CA that signed etcd's server certificate";
+    let step = match setting_names(target) {
+        Some(names) => {
+            let file = target.files(&Certificate::Of(Role::Server));
+            Step::new(format!("{action}, as `{}` in {}", names.ca, names.place))
+                .set_all(file.map(|file| file_setting(names.ca, &file.ca)))
+        }
+        None => Step::new(format!("{action} (etcdctl: --cacert; the API server: --etcd-cafile)")),
+    };
+    vec![step.on(CLIENT)]
+}
+
+pub(super) fn give_certificate(target: &Target<'_>) -> Vec<Step> {
+    let action = "Give it a client certificate and key from the CA in etcd's --trusted-ca-file, \
+                  with the key usage clientAuth";
+    let Some(names) = setting_names(target) else {
+        let names = "etcdctl: --cert and --key; the API server: --etcd-certfile and --etcd-keyfile";
+        return vec![Step::new(format!("{action} ({names})")).on(CLIENT)];
+    };
+    let SettingNames { place, cert, key, .. } = names;
+    // Only a command on a member's own node should borrow that member's certificate.
+    let file = match target.client {
+        Some(Client::Etcdctl | Client::EtcdctlV2) => target.files(&Certificate::Of(Role::Server)),
+        Some(Client::ApiServer) => target.files(&Certificate::Of(Role::ApiClient)),
+        _ => None,
+    };
+    let settings =
+        file.iter().flat_map(|file| [file_setting(cert, &file.cert), file_setting(key, &file.key)]);
+    let mut steps = vec![
+        Step::new(format!("{action}, as `{cert}` and `{key}` in {place}"))
+            .on(CLIENT)
+            .set_all(settings),
+    ];
+    if target.client == Some(Client::Prometheus) {
+        let scrape =
+            "Scrape etcd's --listen-metrics-urls port, which needs no certificate over http://";
+        steps.push(Step::new(scrape).on(CLIENT).alternative());
+    }
+    steps
+}
+
+/// Tells the client to dial `urls`, in the list that it has now if that is known.
+fn dial(target: &Target<'_>, action: &str, list: Option<&EndpointList>, urls: Vec<Url>) -> Step {
+    let names = setting_names(target);
+    let name = list.map(|list| &*list.name).or(names.as_ref().map(|names| names.endpoints));
+    let step = match (name.and_then(|name| name.strip_prefix("--")), &names) {
+        (Some(name), _) => Step::new(action).set(flag(name, urls)),
+        (None, Some(names)) => {
+            Step::new(format!("{action}, in {}", names.place)).set(crate::text::list(urls))
+        }
+        (None, None) => Step::new(action).set(crate::text::list(urls)),
+    };
+    step.on(CLIENT)
+}
+
+pub(super) fn cover_endpoint(
+    target: &Target<'_>,
+    server: &Party,
+    wanted: &Host,
+    covered: &[Host],
+    endpoints: Option<&EndpointList>,
+) -> Vec<Step> {
+    let is_peer = server.side == Some(Side::Peer);
+    let role = if is_peer { Role::Peer } else { Role::Server };
+    let add = signing::add_host(target, &Certificate::Of(role), wanted);
+    let Some(host) = covered.first().filter(|_| !is_peer) else { return add };
+    let url = Url { tls: true, host: host.clone(), port: server.port.unwrap_or(2379) };
+    let swap = |old: &Url| {
+        if old.host == *wanted { Url { port: old.port, ..url.clone() } } else { old.clone() }
+    };
+    let urls = endpoints.map_or(vec![url.clone()], |it| it.urls.iter().map(swap).collect());
+    let choice = if covered.len() > 1 { format!(" (of {})", list(covered)) } else { String::new() };
+    let action =
+        format!("Dial an address that the certificate covers{choice}, in place of {wanted}");
+    let redial = dial(target, &action, endpoints, urls);
+    // OpenShift's operators write the endpoint lists, and would undo an edit.
+    if target.distribution == Some(Distribution::OpenShift)
+        && target.client != Some(Client::Etcdctl)
+    {
+        return add;
+    }
+    [vec![redial], alternatively(add)].concat()
+}
+
+pub(super) fn upgrade() -> Vec<Step> {
+    vec![
+        Step::new("Upgrade to etcd's client 3.3.14 (Kubernetes 1.16) or later, which mends this")
+            .on(CLIENT),
+        Step::new("Have the server certificate list every endpoint")
+            .on("every member")
+            .alternative(),
+    ]
+}
+
+pub(super) fn replace_endpoints(target: &Target<'_>, endpoints: &EndpointList) -> Vec<Step> {
+    let step = if target.distribution == Some(Distribution::OpenShift) {
+        Step::new(
+            "Correct the etcd-endpoints ConfigMap, from which the operators write this list: it \
+             needs one entry for each member. Remove any bootstrap annotation, and any Node or \
+             member that is gone",
+        )
+        .run("oc -n openshift-etcd get configmap etcd-endpoints -o yaml")
+        .run("oc get nodes -o wide")
+    } else if endpoints.urls.is_empty() {
+        Step::new("Put the members' client URLs in its place, as `etcdctl member list` shows them")
+            .on(CLIENT)
+    } else {
+        dial(
+            target,
+            "Remove it, to leave each member once",
+            Some(endpoints),
+            endpoints.urls.clone(),
+        )
+    };
+    vec![step]
+}
+
+pub(super) fn remove_bootstrap_annotation() -> Vec<Step> {
+    let annotation = "alpha.installer.openshift.io/etcd-bootstrap";
+    vec![
+        Step::new("Remove the annotation, once the installation is over")
+            .run(format!("oc -n openshift-etcd annotate configmap etcd-endpoints {annotation}-")),
+    ]
+}
+
+pub(super) fn change_scheme(
+    target: &Target<'_>,
+    server: &Party,
+    serves_tls: bool,
+    endpoints: Option<&EndpointList>,
+) -> Vec<Step> {
+    let scheme = if serves_tls { "https" } else { "http" };
+    let (Some(wrong), Some(right)) = (server.url(!serves_tls), server.url(serves_tls)) else {
+        return vec![Step::new(format!(
+            "Dial etcd with {scheme}://, the scheme that it listens with"
+        ))];
+    };
+    let swap = |url: &Url| if *url == wrong { right.clone() } else { url.clone() };
+    if let Some(member) = target.members.iter().find(|member| member.peer_urls.contains(&wrong)) {
+        let urls: Vec<Url> = member.peer_urls.iter().map(swap).collect();
+        return vec![membership::store_urls(target, Some(member), &urls, None)];
+    }
+    let action = format!("Use {right} in place of {wrong}");
+    let step = if server.side == Some(Side::Peer) {
+        Step::new(format!(
+            "{action}: in --initial-advertise-peer-urls, in every --initial-cluster and, once the \
+             cluster has started, with `etcdctl member update`"
+        ))
+        .restarting_etcd()
+    } else if target.client == Some(Client::Patroni) {
+        Step::new("Set the scheme in the `etcd3` (or `etcd`) section of Patroni's config")
+            .on(CLIENT)
+            .set(format!("protocol: {scheme}"))
+    } else {
+        let urls = endpoints.map_or(vec![right.clone()], |it| it.urls.iter().map(swap).collect());
+        dial(target, &action, endpoints, urls)
+    };
+    vec![step]
+}
+
+pub(super) fn find_plaintext_url(target: &Target<'_>) -> Vec<Step> {
+    let place = match target.client {
+        Some(Client::Patroni) => "For Patroni, set `protocol: https` in its `etcd3` section",
+        _ => {
+            "It is in a client's endpoints, in --initial-cluster, or in what `etcdctl member list` shows"
+        }
+    };
+    vec![
+        Step::new(format!("Change the http:// URL that is used for etcd to https://. {place}")),
+        Step::new("If it is a health check, point it at etcd's --listen-metrics-urls")
+            .alternative(),
+    ]
+}

@@ -1,0 +1,136 @@
+//! Fixes for connections that never get as far as a certificate.
+
+use super::etcd_flags::Rancher;
+use super::shell::plain_host;
+use super::step::Step;
+use super::target::Target;
+use crate::distribution::{Distribution, Log};
+use crate::doctor::symptom::{Obstacle, Party, Side};
+use crate::node::NodeAddress;
+
+pub(super) fn reach(target: &Target<'_>, server: &Party, obstacle: Obstacle) -> Vec<Step> {
+    let port = server.port.unwrap_or(if server.side == Some(Side::Client) { 2379 } else { 2380 });
+    let shell = |command: String| Some(command).filter(|_| target.has_shell());
+    let listening = shell(format!("ss -ltnp 'sport = :{port}'"));
+    let remote = server.host.as_ref().filter(|host| !host.is_loopback());
+    let there = |step: Step| match remote {
+        Some(host) => step.on(host),
+        None => step,
+    };
+    let stopped = Step::new(format!(
+        "See whether etcd is stopped, and start it; its log says why it ended. {}",
+        quorum(target.members.len())
+    ));
+    let stopped = there(stopped.run_all(log_command(target)));
+    let firewall = Step::new(format!(
+        "If etcd runs there, see that it listens on that address and that the firewall admits port {port}"
+    ));
+    let firewall = there(firewall.run_all(listening.clone()).alternative());
+    let stale = remote.map(|host| remove_stale_member(target, &host.to_string()).alternative());
+    match obstacle {
+        Obstacle::NoSuchName => {
+            let lookup = remote.and_then(plain_host).and_then(|name| shell(format!("getent hosts '{name}'")));
+            let action = "Add the name to DNS or /etc/hosts. A pod's name needs a headless Service with \
+                          `publishNotReadyAddresses: true`";
+            [Step::new(action).on("the node that dials").run_all(lookup)].into_iter().chain(stale).collect()
+        }
+        Obstacle::Mute => vec![there(
+            Step::new("See what has the port. If it is etcd, read its log, and see that DNS answers there")
+                .run_all(listening),
+        )],
+        Obstacle::Refused => [stopped, firewall].into_iter().chain(stale).collect(),
+        Obstacle::TimedOut | Obstacle::NoRoute => {
+            let up = Step::new(format!(
+                "See that the node is up with that address, that etcd runs, and that the firewall \
+                 admits port {port}. {}",
+                quorum(target.members.len())
+            ));
+            [there(up.run_all(listening))].into_iter().chain(stale).collect()
+        }
+    }
+}
+
+fn quorum(members: usize) -> String {
+    match members {
+        0 | 1 => {
+            "etcd needs a quorum of more than half of its members: a cluster of three serves with \
+                  one stopped, and a cluster of two does not"
+                .to_owned()
+        }
+        _ => format!(
+            "This cluster has a quorum only while {} of its {members} members run",
+            members / 2 + 1
+        ),
+    }
+}
+
+/// The removal is in words only, since it must never be run by pasting the whole fix.
+fn remove_stale_member(target: &Target<'_>, host: &str) -> Step {
+    let how = match target.distribution {
+        _ if Rancher::of(target).is_some() => "`kubectl delete node`",
+        Some(Distribution::K0s) => "`k0s etcd leave --peer-address`",
+        Some(Distribution::Talos) => "`talosctl etcd remove-member`",
+        Some(Distribution::OpenShift) => {
+            "OpenShift's procedure for replacing an unhealthy etcd member"
+        }
+        Some(Distribution::Kubespray) => "kubespray's remove-node.yml",
+        _ => "`etcdctl member remove`, with the ID that `etcdctl member list` shows",
+    };
+    Step::new(format!(
+        "If {host} is gone for good or was reset, it is a stale member: remove it by {how}. That needs a quorum"
+    ))
+    .on("a working member")
+}
+
+fn log_command(target: &Target<'_>) -> Option<String> {
+    let print = match target.distribution?.layout().log {
+        Log::Files(pattern) => format!("cat {pattern}"),
+        Log::Journal(unit) => format!("journalctl --no-pager -u {unit}"),
+        Log::Command(command) => command.to_owned(),
+    };
+    Some(format!("{print} | sourcepin explain"))
+}
+
+pub(super) fn read_etcd_log(target: &Target<'_>) -> Vec<Step> {
+    let step = Step::new("If no other finding says why, give etcd's log to `sourcepin explain`");
+    vec![step.run_all(log_command(target))]
+}
+
+/// Whatever added the address would put it back after `ip address del`.
+pub(super) fn free_address(held: &NodeAddress) -> Vec<Step> {
+    let NodeAddress { address, device, .. } = held;
+    let step = if device == "kube-ipvs0" {
+        Step::new(format!(
+            "Take {address} out of the Service that has it as an external or load balancer IP. \
+             kube-proxy then frees it"
+        ))
+        .run(format!("kubectl get services --all-namespaces -o wide | grep -wF {address}"))
+    } else {
+        Step::new(format!(
+            "Remove {address} from whatever adds it to {device}, such as the network configuration \
+             or a VIP manager, and reload that"
+        ))
+    };
+    vec![step]
+}
+
+pub(super) fn loosen_reverse_path_filter() -> Vec<Step> {
+    let file = "/etc/sysctl.d/99-loose-rp-filter.conf";
+    vec![
+        Step::new("Loosen reverse-path filtering, which drops what arrives on the other NIC")
+            .run(format!("echo net.ipv4.conf.all.rp_filter=2 > {file} && sysctl -p {file}")),
+    ]
+}
+
+pub(super) fn probe_metrics_port() -> Vec<Step> {
+    vec![Step::new(
+        "If the log's noise matters, have the prober ask for /health on the port in etcd's \
+         --listen-metrics-urls, which needs no certificate over http://",
+    )]
+}
+
+pub(super) fn check_load() -> Vec<Step> {
+    let action = "See whether the node is short of CPU or waits on its disk, and whether etcd logs \
+                  `took too long`";
+    vec![Step::new(action).run("vmstat 1 5")]
+}

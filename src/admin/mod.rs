@@ -1,6 +1,6 @@
 //! The HTTP endpoints: health, metrics, status and recent records.
 
-mod board;
+mod state;
 pub(crate) mod status;
 
 use std::collections::VecDeque;
@@ -9,7 +9,6 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-pub(crate) use board::{AdminState, RuntimeStatus};
 use bytes::Bytes;
 use http_body_util::Full;
 use hyper::header::{ALLOW, CONTENT_TYPE, HeaderValue};
@@ -17,6 +16,7 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
+pub(crate) use state::{AdminState, RuntimeStatus};
 use tokio::net::TcpStream;
 use tokio::task::AbortHandle;
 
@@ -32,20 +32,20 @@ const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset
 
 type Reply = Response<Full<Bytes>>;
 
-pub(crate) struct Admin {
-    board: Arc<AdminState>,
+pub(crate) struct AdminServer {
+    admin: Arc<AdminState>,
     /// Oldest first.
     serving: Mutex<VecDeque<AbortHandle>>,
 }
 
-impl Admin {
-    pub(crate) fn new(board: Arc<AdminState>) -> Self {
-        Self { board, serving: Mutex::default() }
+impl AdminServer {
+    pub(crate) fn new(admin: Arc<AdminState>) -> Self {
+        Self { admin, serving: Mutex::default() }
     }
 
     /// At the limit the oldest connection gives way, so idle ones cannot lock kubelet's probe out.
     pub(crate) async fn admit(&self, stream: TcpStream, from: SocketAddr) {
-        let task = tokio::spawn(serve(self.board.clone(), stream, from)).abort_handle();
+        let task = tokio::spawn(serve(self.admin.clone(), stream, from)).abort_handle();
         {
             let mut serving = lock(&self.serving);
             serving.retain(|task| !task.is_finished());
@@ -59,10 +59,10 @@ impl Admin {
     }
 }
 
-async fn serve(board: Arc<AdminState>, stream: TcpStream, from: SocketAddr) {
+async fn serve(admin: Arc<AdminState>, stream: TcpStream, from: SocketAddr) {
     let service = service_fn(|request: Request<_>| {
-        let (board, (head, _)) = (&board, request.into_parts());
-        async move { Ok::<_, Infallible>(route(board, &head.method, head.uri.path(), from).await) }
+        let (admin, (head, _)) = (&admin, request.into_parts());
+        async move { Ok::<_, Infallible>(route(admin, &head.method, head.uri.path(), from).await) }
     });
     let mut http = http1::Builder::new();
     http.keep_alive(false).half_close(true).max_buf_size(MAX_REQUEST);
@@ -71,7 +71,7 @@ async fn serve(board: Arc<AdminState>, stream: TcpStream, from: SocketAddr) {
         .await;
 }
 
-async fn route(board: &AdminState, method: &Method, path: &str, from: SocketAddr) -> Reply {
+async fn route(admin: &AdminState, method: &Method, path: &str, from: SocketAddr) -> Reply {
     // OPTIONS is what haproxy's `option httpchk` sends unless it is told otherwise.
     if ![Method::GET, Method::HEAD, Method::OPTIONS].contains(method) {
         let mut refusal = reply(StatusCode::METHOD_NOT_ALLOWED, TEXT, "use GET\n");
@@ -80,20 +80,20 @@ async fn route(board: &AdminState, method: &Method, path: &str, from: SocketAddr
     }
     match path {
         "/livez" => health(Ok("ok".to_owned())),
-        "/readyz" => health(board.readiness()),
-        "/metrics" => reply(StatusCode::OK, OPEN_METRICS, board.metrics()),
+        "/readyz" => health(admin.readiness()),
+        "/metrics" => reply(StatusCode::OK, OPEN_METRICS, admin.metrics()),
         "/status" | "/records" if !from.ip().is_loopback() => {
             reply(StatusCode::FORBIDDEN, TEXT, "this is served to loopback callers only\n")
         }
         "/status" => {
-            let json = serde_json::to_string(&status::Status::of(board)).unwrap_or_default();
+            let json = serde_json::to_string(&status::Status::of(admin)).unwrap_or_default();
             reply(StatusCode::OK, "application/json", crate::text::inert_json(&json) + "\n")
         }
         "/records" => {
-            reply(StatusCode::OK, "application/x-ndjson", board.telemetry.recent_records())
+            reply(StatusCode::OK, "application/x-ndjson", admin.telemetry.recent_records())
         }
-        _ => match path.strip_prefix("/readyz/").and_then(|name| board.frontend(name)) {
-            Some(frontend) => health(board.listener_readiness(&frontend).await),
+        _ => match path.strip_prefix("/readyz/").and_then(|name| admin.frontend(name)) {
+            Some(frontend) => health(admin.listener_readiness(&frontend).await),
             None => {
                 let known = "no such path or listener; try /livez, /readyz, /readyz/LISTENER, /metrics, /status or /records\n";
                 reply(StatusCode::NOT_FOUND, TEXT, known)

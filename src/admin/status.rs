@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
-use super::AdminState;
+use super::state::AdminState;
 use crate::config::Mode;
 use crate::node::RouteState;
 
@@ -54,12 +54,12 @@ pub(crate) struct ListenerStatus {
 }
 
 impl Status {
-    pub(super) fn of(board: &AdminState) -> Self {
-        let (config, pins) = (board.config.borrow().clone(), board.pins.borrow().clone());
-        let (notices, reasons) = (board.notices(), board.faults());
-        let (connections, connection_count) = board.telemetry.live(MAX_LISTED);
+    pub(super) fn of(admin: &AdminState) -> Self {
+        let (config, pins) = (admin.config.borrow().clone(), admin.pins.borrow().clone());
+        let (runtime, reasons) = (admin.runtime(), admin.faults());
+        let (connections, connection_count) = admin.telemetry.live(MAX_LISTED);
         let outbound = config.outbound.as_ref().map(|outbound| {
-            let unbound = notices.unbound.get(&outbound.listen).map(String::as_str);
+            let unbound = runtime.unbound.get(&outbound.listen).map(String::as_str);
             let state = match (outbound.mode, &pins.route, pins.fault()) {
                 (_, _, Some(fault)) => Err(fault),
                 (Mode::Tunnel, ..) => {
@@ -75,29 +75,29 @@ impl Status {
                 detail: state.unwrap_or_else(str::to_owned),
             }
         });
-        let listeners = notices.frontends.iter().filter_map(|frontend| {
+        let listeners = runtime.frontends.iter().filter_map(|frontend| {
             frontend.listener().map(|listener| ListenerStatus {
                 name: listener.name.to_string(),
                 path: frontend.path.as_str().to_owned(),
                 listen: listener.listen,
                 upstream: listener.upstream,
                 active: frontend.meter.active(),
-                fault: board.frontend_fault(frontend),
+                fault: admin.frontend_fault(frontend),
             })
         });
         Self {
             version: env!("CARGO_PKG_VERSION").to_owned(),
-            run: board.telemetry.run.to_string(),
-            uptime_seconds: board.started.elapsed().as_secs(),
+            run: admin.telemetry.run.to_string(),
+            uptime_seconds: admin.started.elapsed().as_secs(),
             ready: reasons.is_empty(),
             config: config.origin.to_string(),
             warnings: config.all_warnings().map(ToString::to_string).collect(),
             pinned: pins.pins().iter().collect(),
             pinned_why: pins.choice.as_ref().ok().map(|choice| choice.why.clone()),
             listeners: listeners.collect(),
-            failed_checks: board.telemetry.recent_failures(),
-            refused: board.telemetry.recent_refusals(),
-            reload_error: notices.reload_error,
+            failed_checks: admin.telemetry.recent_failures(),
+            refused: admin.telemetry.recent_refusals(),
+            reload_error: runtime.reload_error,
             reasons,
             outbound,
             connection_count,

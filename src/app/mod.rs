@@ -31,8 +31,8 @@ use crate::route;
 use crate::telemetry::Telemetry;
 use crate::telemetry::log::Log;
 
-/// The ports open after this long even if the node has not been looked at yet.
-const FIRST_LOOK: Duration = Duration::from_secs(3);
+/// The ports open after this long even if no address has been chosen yet.
+const FIRST_PIN_WAIT: Duration = Duration::from_secs(3);
 /// A file on a dead mount never answers.
 const LOAD_LIMIT: Duration = Duration::from_secs(10);
 /// At exit, an output that takes nothing for this long is given up on.
@@ -99,7 +99,7 @@ struct App {
     pins: watch::Receiver<PinState>,
     ports: Ports,
     proxy: Arc<Proxy>,
-    board: Arc<AdminState>,
+    admin_state: Arc<AdminState>,
     telemetry: Arc<Telemetry>,
 }
 
@@ -110,7 +110,7 @@ impl App {
         threads: &Threads,
         telemetry: &Arc<Telemetry>,
     ) -> Self {
-        announce(&first, None);
+        log_new_warnings(&first, None);
         telemetry.send_records(first.records);
         let config = watch::Sender::new(first.clone());
         let (publish, mut pins) = watch::channel(PinState::starting());
@@ -123,24 +123,28 @@ impl App {
             telemetry.clone(),
         ));
         // A connection that is accepted before an address is chosen could only fail.
-        let _ = timeout(FIRST_LOOK, pins.changed()).await;
+        let _ = timeout(FIRST_PIN_WAIT, pins.changed()).await;
 
         let proxy = Proxy::new(telemetry.clone(), pins.clone(), threads.handshake.clone());
-        threads.control.spawn(tidy(proxy.clone(), threads.relay.clone()));
-        let board = AdminState::new(telemetry.clone(), config.subscribe(), pins.clone());
-        let mut ports = Ports::new(threads, proxy.clone(), board.clone(), telemetry.clone());
+        threads.control.spawn(housekeeping(
+            proxy.clone(),
+            threads.relay.clone(),
+            telemetry.clone(),
+        ));
+        let admin_state = AdminState::new(telemetry.clone(), config.subscribe(), pins.clone());
+        let mut ports = Ports::new(threads, proxy.clone(), admin_state.clone(), telemetry.clone());
         ports.apply(ports.plan(&first)).await;
         let (watched, telemetry) = (FileWatcher::new(files.clone()), telemetry.clone());
-        Self { config, files, watched, pins, ports, proxy, board, telemetry }
+        Self { config, files, watched, pins, ports, proxy, admin_state, telemetry }
     }
 
     async fn reload(&mut self) {
         let refusal = self.try_reload().await.err();
-        let replace = |notices: &mut RuntimeStatus| {
-            std::mem::replace(&mut notices.reload_error, refusal.clone())
+        let replace = |runtime: &mut RuntimeStatus| {
+            std::mem::replace(&mut runtime.reload_error, refusal.clone())
         };
-        let before = self.board.post(replace);
-        // A refused config is tried again now and then. The same answer is no news.
+        let before = self.admin_state.update(replace);
+        // A refused config is tried again now and then. The same refusal is reported once.
         if refusal.is_none() || refusal != before || !self.watched.was_retry() {
             self.telemetry.metrics.count_reload(refusal.is_none());
             refusal.inspect(|why| error!("reload refused, keeping the old config: {why}"));
@@ -175,13 +179,13 @@ impl App {
         self.config.send_replace(new.clone());
         self.ports.apply(plan).await;
         info!("reloaded {}", new.origin);
-        announce(&new, Some(&old));
+        log_new_warnings(&new, Some(&old));
         Ok(())
     }
 
     async fn drain(&mut self) {
         let limit = self.config.borrow().timeouts.drain;
-        self.board.post(|notices| notices.draining = true);
+        self.admin_state.update(|runtime| runtime.draining = true);
         self.ports.close_frontends().await;
         let (active, shown) = (self.proxy.active(), humantime::format_duration(limit));
         info!("stopping: {active} connections have up to {shown} to end");
@@ -205,16 +209,17 @@ async fn keeps_a_pin(new: &Config, old: &Config) -> Result<(), String> {
     vetted.await.map_err(|why| format!("{}: {why}", new.origin))
 }
 
-fn announce(config: &Config, old: Option<&Config>) {
-    let known = |caution| old.is_some_and(|old| old.all_warnings().any(|known| known == caution));
-    config.all_warnings().filter(|caution| !known(*caution)).for_each(|caution| warn!("{caution}"));
+fn log_new_warnings(config: &Config, old: Option<&Config>) {
+    let known = |warning| old.is_some_and(|old| old.all_warnings().any(|known| known == warning));
+    config.all_warnings().filter(|warning| !known(*warning)).for_each(|warning| warn!("{warning}"));
 }
 
-/// Gives back, on the relay's thread, what a burst has left behind. The timer is on another thread,
-/// or the relay would arm it for every message.
-async fn tidy(proxy: Arc<Proxy>, relay: tokio::runtime::Handle) {
+/// Writes the marks that are due, and has the relay's thread free what a burst left allocated. The
+/// timer is on another thread, or the relay would arm it for every message.
+async fn housekeeping(proxy: Arc<Proxy>, relay: tokio::runtime::Handle, telemetry: Arc<Telemetry>) {
     loop {
-        sleep(threads::BEAT).await;
+        sleep(threads::HEARTBEAT_INTERVAL).await;
+        telemetry.write_due_marks();
         let proxy = proxy.clone();
         relay.spawn(async move {
             crate::relay::release_idle_pipes();

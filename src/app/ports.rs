@@ -13,7 +13,7 @@ use tokio::task::JoinHandle;
 use tracing::{info, warn};
 
 use super::threads::Threads;
-use crate::admin::{Admin, AdminState};
+use crate::admin::{AdminServer, AdminState};
 use crate::config::Config;
 use crate::proxy::{Frontend, Proxy};
 use crate::socket::{self, Bind};
@@ -22,16 +22,16 @@ use crate::telemetry::Telemetry;
 const BIND_RETRY: Duration = Duration::from_millis(500);
 
 pub(super) struct Ports {
-    open: HashMap<Key, Port>,
+    open: HashMap<PortKey, Port>,
     proxy: Arc<Proxy>,
-    board: Arc<AdminState>,
+    admin_state: Arc<AdminState>,
     telemetry: Arc<Telemetry>,
     relay: Handle,
     control: Handle,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Key {
+struct PortKey {
     bind: Bind,
     admin: bool,
 }
@@ -43,26 +43,27 @@ struct Port {
 }
 
 /// What a config needs, with its new sockets bound. Dropping it changes nothing.
-pub(super) struct Plan {
+pub(super) struct PortPlan {
     frontends: Vec<Arc<Frontend>>,
-    wanted: Vec<(Key, Option<Arc<Frontend>>)>,
-    bound: HashMap<Key, io::Result<std::net::TcpListener>>,
+    wanted: Vec<(PortKey, Option<Arc<Frontend>>)>,
+    bound: HashMap<PortKey, io::Result<std::net::TcpListener>>,
 }
 
 impl Ports {
     pub(super) fn new(
         threads: &Threads,
         proxy: Arc<Proxy>,
-        board: Arc<AdminState>,
+        admin_state: Arc<AdminState>,
         telemetry: Arc<Telemetry>,
     ) -> Self {
         let (relay, control) = (threads.relay.clone(), threads.control.clone());
-        Self { open: HashMap::new(), proxy, board, telemetry, relay, control }
+        Self { open: HashMap::new(), proxy, admin_state, telemetry, relay, control }
     }
 
-    pub(super) fn plan(&self, config: &Arc<Config>) -> Plan {
-        let frontends =
-            self.proxy.frontends(config, &self.board.post(|notices| notices.frontends.clone()));
+    pub(super) fn plan(&self, config: &Arc<Config>) -> PortPlan {
+        let frontends = self
+            .proxy
+            .frontends(config, &self.admin_state.update(|runtime| runtime.frontends.clone()));
         let unclaimed = |frontend: &&Arc<Frontend>| {
             frontend.listener().is_none_or(|own| own.claimed_by.is_none())
         };
@@ -72,13 +73,13 @@ impl Ports {
             .map(|frontend| (frontend.listen, Some(frontend.clone())));
         let served: Vec<_> = served.chain(config.admin.map(|address| (address, None))).collect();
         let addresses: Vec<_> = served.iter().map(|(address, _)| *address).collect();
-        let key = |address, admin| Key { bind: Bind::among(address, &addresses), admin };
+        let key = |address, admin| PortKey { bind: Bind::among(address, &addresses), admin };
         let wanted: Vec<_> = served
             .into_iter()
             .map(|(at, frontend)| (key(at, frontend.is_none()), frontend))
             .collect();
 
-        let is_leaving = |old: &Key| wanted.iter().all(|(key, _)| key != old);
+        let is_leaving = |old: &PortKey| wanted.iter().all(|(key, _)| key != old);
         let mut bound = HashMap::new();
         for (key, frontend) in wanted.iter().filter(|(key, _)| !self.open.contains_key(key)) {
             let port = key.bind.address.port();
@@ -90,13 +91,13 @@ impl Ports {
                 result => drop(bound.insert(*key, result)),
             }
         }
-        Plan { frontends, wanted, bound }
+        PortPlan { frontends, wanted, bound }
     }
 
     /// A socket that could not be bound is tried until it can be, and the process is unready.
-    pub(super) async fn apply(&mut self, Plan { frontends, wanted, mut bound }: Plan) {
+    pub(super) async fn apply(&mut self, PortPlan { frontends, wanted, mut bound }: PortPlan) {
         self.close(|key| wanted.iter().all(|(kept, _)| kept != key)).await;
-        self.board.post(|notices| notices.frontends = frontends);
+        self.admin_state.update(|runtime| runtime.frontends = frontends);
         for (key, frontend) in wanted {
             if let Some(port) = self.open.get(&key) {
                 port.frontend.send_replace(frontend);
@@ -105,8 +106,8 @@ impl Ports {
             let socket =
                 bound.remove(&key).unwrap_or_else(|| listen(key.bind, frontend.as_deref()));
             let (sender, frontend) = watch::channel(frontend);
-            let (board, telemetry) = (self.board.clone(), self.telemetry.clone());
-            let acceptor = Acceptor { bind: key.bind, frontend, board, telemetry };
+            let (admin_state, telemetry) = (self.admin_state.clone(), self.telemetry.clone());
+            let acceptor = Acceptor { bind: key.bind, frontend, admin_state, telemetry };
             let socket = acceptor.report(socket);
             let thread = if key.admin { &self.control } else { &self.relay };
             self.open
@@ -119,16 +120,16 @@ impl Ports {
         self.close(|key| !key.admin).await;
     }
 
-    async fn close(&mut self, which: impl Fn(&Key) -> bool) {
+    async fn close(&mut self, which: impl Fn(&PortKey) -> bool) {
         let closing = self.open.extract_if(|key, _| which(key));
         for (key, port) in closing.inspect(|(_, port)| port.task.abort()).collect::<Vec<_>>() {
             let _ = port.task.await;
-            self.board.post(|notices| notices.unbound.remove(&key.bind.address));
+            self.admin_state.update(|runtime| runtime.unbound.remove(&key.bind.address));
         }
     }
 }
 
-impl Plan {
+impl PortPlan {
     /// Why a reload must not go ahead.
     pub(super) fn refusal(&self) -> Option<String> {
         let mut results =
@@ -140,7 +141,7 @@ impl Plan {
 struct Acceptor {
     bind: Bind,
     frontend: watch::Receiver<Option<Arc<Frontend>>>,
-    board: Arc<AdminState>,
+    admin_state: Arc<AdminState>,
     telemetry: Arc<Telemetry>,
 }
 
@@ -155,7 +156,7 @@ impl Acceptor {
             let socket = listen(self.bind, self.frontend.borrow().as_deref());
             listener = self.report(socket.and_then(TcpListener::from_std));
         };
-        let admin = Admin::new(self.board.clone());
+        let admin = AdminServer::new(self.admin_state.clone());
         let (errors, address) = (self.telemetry.metrics.accept_errors.clone(), self.bind.address);
         let report = |error: &io::Error| {
             // A shortage fails every accept, so the log thins out as it goes on.
@@ -182,17 +183,20 @@ impl Acceptor {
         }
     }
 
-    /// Posts and logs how a bind went, when that is news.
+    /// Reports the result of a bind, and logs a failure only the first time.
     fn report<T>(&self, socket: io::Result<T>) -> Option<T> {
         let address = self.bind.address;
         match &socket {
             Ok(_) => {
-                self.board.post(|notices| notices.unbound.remove(&address));
+                self.admin_state.update(|runtime| runtime.unbound.remove(&address));
                 info!("listening on {address}");
             }
             Err(error) => {
                 let why = cannot_listen(self.bind, error);
-                if self.board.post(|notices| notices.unbound.insert(address, why.clone())).is_none()
+                if self
+                    .admin_state
+                    .update(|runtime| runtime.unbound.insert(address, why.clone()))
+                    .is_none()
                 {
                     warn!("{why}; trying until it works");
                 }

@@ -15,7 +15,7 @@ use tokio::sync::oneshot;
 
 use super::{heap, sandbox};
 
-pub(super) const BEAT: Duration = Duration::from_secs(1);
+pub(super) const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 /// Counted in the watchdog's own rounds, not in time, so a paused process or VM is no stall.
 const MAX_MISSED_BEATS: u32 = 10;
 
@@ -30,12 +30,12 @@ pub(super) struct Threads {
 
 struct EventLoop {
     handle: Handle,
-    pulse: Arc<Pulse>,
+    heartbeat: Arc<Heartbeat>,
     stop: oneshot::Sender<()>,
     thread: JoinHandle<()>,
 }
 
-struct Pulse {
+struct Heartbeat {
     name: &'static str,
     missed: AtomicU32,
 }
@@ -52,20 +52,20 @@ impl Threads {
         let relay = start("relay", &[CAP_NET_BIND_SERVICE])?;
         let handshake = start("handshake", &[])?;
         let control = start("control", &[CAP_NET_BIND_SERVICE, CAP_NET_ADMIN])?;
-        let (handles, pulses): (Vec<_>, Vec<_>) =
-            loops.iter().map(|each| (each.handle.clone(), each.pulse.clone())).unzip();
+        let (handles, heartbeats): (Vec<_>, Vec<_>) =
+            loops.iter().map(|each| (each.handle.clone(), each.heartbeat.clone())).unzip();
         thread::Builder::new()
             .name("watchdog".to_owned())
-            .spawn(move || watch(&handles, &pulses))?;
+            .spawn(move || watch(&handles, &heartbeats))?;
         Ok(Self { relay, handshake, control, loops })
     }
 
     /// Drops every task, which resets its connection and writes its `close` record.
     pub(super) fn stop(self) {
-        for EventLoop { stop, thread, pulse, .. } in self.loops {
+        for EventLoop { stop, thread, heartbeat, .. } in self.loops {
             drop(stop);
             let _ = thread.join();
-            drop(pulse);
+            drop(heartbeat);
         }
     }
 }
@@ -74,38 +74,39 @@ impl EventLoop {
     fn start(name: &'static str, keep: &'static [Capability]) -> io::Result<Self> {
         let runtime = Builder::new_current_thread().enable_all().build()?;
         let (handle, (stop, stopped)) = (runtime.handle().clone(), oneshot::channel());
-        let pulse = Arc::new(Pulse { name, missed: AtomicU32::new(0) });
+        let heartbeat = Arc::new(Heartbeat { name, missed: AtomicU32::new(0) });
         let thread = thread::Builder::new().name(name.to_owned()).spawn(move || {
             sandbox::confine_thread(keep);
             let _ = runtime.block_on(stopped);
         })?;
-        Ok(Self { handle, pulse, stop, thread })
+        Ok(Self { handle, heartbeat, stop, thread })
     }
 }
 
-fn watch(loops: &[Handle], pulses: &[Arc<Pulse>]) {
+fn watch(loops: &[Handle], heartbeats: &[Arc<Heartbeat>]) {
     let mut heap = heap::Trimmer::default();
     loop {
-        thread::sleep(BEAT);
-        if let Some(name) = stalled(pulses) {
+        thread::sleep(HEARTBEAT_INTERVAL);
+        if let Some(name) = stalled(heartbeats) {
             tracing::error!("the {name} loop has stalled for {MAX_MISSED_BEATS} s; aborting");
             // For the log's thread to write that.
             thread::sleep(Duration::from_millis(100));
             std::process::abort();
         }
         // The loops are asked, since a timer of their own would be armed for every wait for I/O.
-        for (handle, pulse) in loops.iter().zip(pulses.iter().cloned()) {
-            handle.spawn(async move { pulse.missed.store(0, Relaxed) });
+        for (handle, heartbeat) in loops.iter().zip(heartbeats.iter().cloned()) {
+            handle.spawn(async move { heartbeat.missed.store(0, Relaxed) });
         }
         heap.tick();
     }
 }
 
 /// One round. A loop that has been stopped, so that only the watchdog knows it, is left out.
-fn stalled(pulses: &[Arc<Pulse>]) -> Option<&'static str> {
-    let mut running = pulses.iter().filter(|pulse| Arc::strong_count(pulse) > 1);
-    let silent = running.find(|pulse| pulse.missed.fetch_add(1, Relaxed) >= MAX_MISSED_BEATS);
-    silent.map(|pulse| pulse.name)
+fn stalled(heartbeats: &[Arc<Heartbeat>]) -> Option<&'static str> {
+    let mut running = heartbeats.iter().filter(|heartbeat| Arc::strong_count(heartbeat) > 1);
+    let silent =
+        running.find(|heartbeat| heartbeat.missed.fetch_add(1, Relaxed) >= MAX_MISSED_BEATS);
+    silent.map(|heartbeat| heartbeat.name)
 }
 
 #[cfg(test)]
@@ -114,13 +115,13 @@ mod tests {
 
     #[test]
     fn only_a_loop_that_runs_and_stops_beating_is_stalled() {
-        let pulse = |name| Arc::new(Pulse { name, missed: AtomicU32::new(0) });
-        let (alive, frozen) = (pulse("alive"), pulse("frozen"));
-        let pulses = [pulse("stopped"), alive.clone(), frozen.clone()];
+        let heartbeat = |name| Arc::new(Heartbeat { name, missed: AtomicU32::new(0) });
+        let (alive, frozen) = (heartbeat("alive"), heartbeat("frozen"));
+        let heartbeats = [heartbeat("stopped"), alive.clone(), frozen.clone()];
         for _ in 0..MAX_MISSED_BEATS {
-            assert_eq!(stalled(&pulses), None);
+            assert_eq!(stalled(&heartbeats), None);
             alive.missed.store(0, Relaxed);
         }
-        assert_eq!(stalled(&pulses), Some("frozen"));
+        assert_eq!(stalled(&heartbeats), Some("frozen"));
     }
 }

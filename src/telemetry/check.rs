@@ -4,8 +4,9 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use serde::ser::{Serialize, SerializeStruct, Serializer};
+use strum::{EnumCount, IntoStaticStr, VariantArray};
 
-use super::CheckName;
+use crate::config::CheckName;
 use crate::etcd::{Resolver, san};
 use crate::pki::{Host, Sans};
 
@@ -20,14 +21,15 @@ pub(crate) struct Check {
     pub(crate) sans: Option<Arc<Sans>>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, EnumCount, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "snake_case")]
 pub(crate) enum Verdict {
     Pass,
     Fail,
     Unknown,
 }
 
-/// Whether the certificate was seen in this connection or read from a file.
+/// Whether a certificate or a name was seen in this connection, or taken from a file.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Basis {
@@ -56,18 +58,6 @@ impl Check {
     }
 }
 
-impl Verdict {
-    pub(super) const ALL: [Self; 3] = [Self::Pass, Self::Fail, Self::Unknown];
-
-    pub(super) fn as_str(self) -> &'static str {
-        match self {
-            Self::Pass => "pass",
-            Self::Fail => "fail",
-            Self::Unknown => "unknown",
-        }
-    }
-}
-
 impl From<bool> for Verdict {
     fn from(passed: bool) -> Self {
         if passed { Self::Pass } else { Self::Fail }
@@ -78,7 +68,7 @@ impl Serialize for Check {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let mut check = serializer.serialize_struct("Check", 6)?;
         check.serialize_field("name", &self.name)?;
-        check.serialize_field("verdict", self.verdict.as_str())?;
+        check.serialize_field("verdict", <&str>::from(self.verdict))?;
         check.serialize_field("basis", &self.basis)?;
         match &self.subject {
             Some(Host::Name(name)) => check.serialize_field("subject", name)?,

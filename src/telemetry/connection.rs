@@ -1,17 +1,21 @@
-//! One connection's account, from accept to close.
+//! The handle through which one connection is recorded, from accept to close.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
-use std::time::{Instant, SystemTime};
+use std::time::Instant;
 
-use super::record::{End, Record};
-use super::{Check, ConnectionFields, Meter, Outcome, Path, Telemetry, lock};
+use super::check::Check;
+use super::labels::Outcome;
+use super::metrics::Meter;
+use super::mutex::lock;
+use super::record::{ConnectionFields, ConnectionState, Totals};
+use super::recorder::Telemetry;
 
 /// Writes its `close` record when dropped, so no way out of a task can lose it. One that is
 /// dropped without [`Connection::close`] was cut by shutdown.
 pub(crate) struct Connection {
     telemetry: Arc<Telemetry>,
-    shared: Arc<Shared>,
+    state: Arc<ConnectionState>,
     ending: Ending,
 }
 
@@ -27,51 +31,50 @@ pub(crate) enum Direction {
     Down,
 }
 
-/// The part that queued records and `/status` refer to.
-pub(super) struct Shared {
-    pub(super) id: u64,
-    pub(super) run: Arc<str>,
-    pub(super) began: Instant,
-    pub(super) meter: Arc<Meter>,
-    pub(super) facts: Mutex<ConnectionFields>,
-    bytes: [AtomicU64; 2],
-    bytes_known: AtomicBool,
-    opened: AtomicBool,
-}
-
-impl Connection {
-    pub(super) fn new(
-        telemetry: &Arc<Telemetry>,
+impl Telemetry {
+    /// Starts to record a connection that begins now.
+    pub(crate) fn begin(
+        self: &Arc<Self>,
         meter: &Arc<Meter>,
-        id: u64,
-        facts: ConnectionFields,
-    ) -> Self {
-        let shared = Shared {
-            id,
-            run: telemetry.run.clone(),
-            began: Instant::now(),
+        fields: ConnectionFields,
+    ) -> Connection {
+        self.begin_at(Instant::now(), meter, fields)
+    }
+
+    /// Starts to record a connection that was found some time after it began.
+    pub(crate) fn begin_at(
+        self: &Arc<Self>,
+        began: Instant,
+        meter: &Arc<Meter>,
+        fields: ConnectionFields,
+    ) -> Connection {
+        let state = ConnectionState {
+            id: self.next_id(),
+            run: self.run.clone(),
+            began,
             meter: meter.clone(),
-            facts: Mutex::new(facts),
+            fields: Mutex::new(fields),
             bytes: Default::default(),
-            // No byte of a routed connection passes here; the kernel may or may not tell.
-            bytes_known: AtomicBool::new(meter.path != Path::Route),
-            opened: AtomicBool::new(false),
+            bytes_known: AtomicBool::new(!meter.path.is_direct()),
+            checks_counted: AtomicBool::new(false),
         };
         meter.active.inc();
         let ending = Ending::Recorded(Outcome::Shutdown, None);
-        Self { telemetry: telemetry.clone(), shared: Arc::new(shared), ending }
+        Connection { telemetry: self.clone(), state: Arc::new(state), ending }
     }
+}
 
+impl Connection {
     /// Adds to what is known. Call it before [`Connection::open`].
     pub(crate) fn note(&self, edit: impl FnOnce(&mut ConnectionFields)) {
-        edit(&mut lock(&self.shared.facts));
+        edit(&mut lock(&self.state.fields));
     }
 
     pub(crate) fn add_check(&self, check: Check) {
-        self.note(|facts| {
+        self.note(|fields| {
             // Exact, since this is kept for as long as the connection lives.
-            facts.checks.reserve_exact(1);
-            facts.checks.push(check);
+            fields.checks.reserve_exact(1);
+            fields.checks.push(check);
         });
     }
 
@@ -81,15 +84,15 @@ impl Connection {
     }
 
     pub(crate) fn moved(&self, direction: Direction, bytes: u64) {
-        self.shared.bytes[direction as usize].fetch_add(bytes, Relaxed);
-        self.shared.meter.bytes[direction as usize].inc_by(bytes);
+        self.state.bytes[direction as usize].fetch_add(bytes, Relaxed);
+        self.state.meter.bytes[direction as usize].inc_by(bytes);
     }
 
     /// For totals that the kernel counted.
     pub(crate) fn set_bytes(&self, up: u64, down: u64) {
-        self.shared.bytes_known.store(true, Relaxed);
+        self.state.bytes_known.store(true, Relaxed);
         for (direction, total) in [(Direction::Up, up), (Direction::Down, down)] {
-            let counted = self.shared.bytes[direction as usize].load(Relaxed);
+            let counted = self.state.bytes[direction as usize].load(Relaxed);
             self.moved(direction, total.saturating_sub(counted));
         }
     }
@@ -104,36 +107,63 @@ impl Connection {
         self.ending = Ending::Probe;
     }
 
-    fn publish(&self, end: Option<End>) {
+    fn publish(&self, totals: Option<Totals>) {
         let mut failed = false;
-        if !self.shared.opened.swap(true, Relaxed) {
-            for check in &lock(&self.shared.facts).checks {
-                self.shared.meter.count_check(check);
+        if !self.state.checks_counted.swap(true, Relaxed) {
+            for check in &lock(&self.state.fields).checks {
+                self.state.meter.count_check(check);
                 failed |= check.failed();
             }
         }
-        let record = Record { at: SystemTime::now(), of: self.shared.clone(), end };
-        self.telemetry.publish(record, failed);
+        self.telemetry.publish(&self.state, totals, failed);
     }
 }
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        let meter = &self.shared.meter;
+        let meter = &self.state.meter;
         meter.active.dec();
         match std::mem::replace(&mut self.ending, Ending::Probe) {
             Ending::Probe => drop(meter.probes.inc()),
             Ending::Recorded(outcome, detail) => {
                 meter.outcomes[outcome as usize].inc();
-                let lasted = self.shared.began.elapsed();
-                self.publish(Some(End { outcome: Some(outcome), lasted, detail }));
+                let lasted = self.state.began.elapsed();
+                self.publish(Some(Totals { outcome: Some(outcome), lasted, detail }));
             }
         }
     }
 }
 
-impl Shared {
-    pub(super) fn bytes(&self) -> Option<[u64; 2]> {
-        self.bytes_known.load(Relaxed).then(|| self.bytes.each_ref().map(|n| n.load(Relaxed)))
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::super::labels::Path;
+    use super::*;
+    use crate::config::RecordSink;
+
+    #[test]
+    fn a_connection_gives_one_open_and_one_close_with_outside_text_escaped() {
+        let telemetry = Telemetry::start().unwrap();
+        telemetry.send_records(RecordSink::None);
+        let meter = telemetry.metrics.meter(Path::Passthrough, Some("client"));
+        let sni = "a\"\n\u{1b}\u{9b}\u{202e}";
+        let connection = telemetry.begin(
+            &meter,
+            ConnectionFields { sni: Some(sni.into()), ..ConnectionFields::default() },
+        );
+        connection.open();
+        connection.moved(Direction::Up, 7);
+        assert_eq!(telemetry.live(10).1, 1);
+        drop(connection);
+        assert_eq!(telemetry.live(10).1, 0);
+
+        let text = String::from_utf8(telemetry.recent_records()).unwrap();
+        assert!(text.lines().all(|line| line.chars().all(|c| c.is_ascii_graphic())));
+        let records: Vec<Value> = text.lines().map(|line| line.parse().unwrap()).collect();
+        let [open, close] = &records[..] else { panic!("{text}") };
+        assert_eq!((&open["event"], &open["sni"]), (&json!("open"), &json!(sni)));
+        assert_eq!((open.get("source"), open.get("outcome")), (Some(&Value::Null), None));
+        assert_eq!((&close["outcome"], &close["bytes_up"]), (&json!("shutdown"), &json!(7)));
     }
 }

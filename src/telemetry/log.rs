@@ -9,7 +9,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 
-use super::outlet::{Line, LineQueue};
+use super::line_queue::LineQueue;
 
 const MAX_QUEUED_LINES: usize = 1024;
 
@@ -20,8 +20,7 @@ impl Log {
     /// Sends this crate's `tracing` events to standard error. Libraries' events are left out,
     /// since they may quote the network.
     pub(crate) fn start() -> io::Result<Self> {
-        let log =
-            Self(LineQueue::start("log", io::stderr(), MAX_QUEUED_LINES, Default::default())?);
+        let log = Self(LineQueue::start("log", io::stderr(), Default::default())?);
         let writer = log.clone();
         let own = Targets::new().with_target(env!("CARGO_CRATE_NAME"), Level::INFO);
         let format = tracing_subscriber::fmt().with_target(false);
@@ -38,17 +37,11 @@ impl Log {
 /// The formatter writes each event in one call.
 impl io::Write for Log {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        self.0.push(line.to_vec());
+        self.0.push(line.to_vec(), MAX_QUEUED_LINES);
         Ok(line.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
-    }
-}
-
-impl Line for Vec<u8> {
-    fn write_to(&self, out: &mut Vec<u8>) {
-        out.extend_from_slice(self);
     }
 }

@@ -10,8 +10,12 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::{Metric, Registry};
+use strum::{EnumCount, VariantArray};
 
-use super::{Check, CheckName, Outcome, Path, Verdict, lock};
+use super::check::{Check, Verdict};
+use super::labels::{Outcome, Path};
+use super::mutex::lock;
+use crate::config::CheckName;
 
 type Labels = Vec<(&'static str, String)>;
 type MeterKey = (Path, Option<Arc<str>>);
@@ -22,6 +26,9 @@ pub(crate) struct Metrics {
     pub(crate) route_repairs: Counter,
     pub(crate) sockets_destroyed: Counter,
     pub(crate) accept_errors: Counter,
+    pub(crate) peers: LabelledGauge,
+    pub(crate) rejected_sources: LabelledGauge,
+    pub(crate) protection_incomplete: LabelledGauge,
     pub(super) records_dropped: Counter,
     reload_ok: Gauge,
     reloads: Family<Labels, Counter>,
@@ -36,15 +43,21 @@ pub(crate) struct Metrics {
     registry: Registry,
 }
 
-/// The series of one listener, the tunnel or the route, looked up once.
+/// A gauge with one label, whose values are fixed in the program.
+pub(crate) struct LabelledGauge {
+    label: &'static str,
+    series: Family<Labels, Gauge>,
+}
+
+/// The series of one listener or other [`Path`], looked up once.
 pub(crate) struct Meter {
     pub(super) path: Path,
     pub(super) listener: Option<Arc<str>>,
     pub(super) active: Gauge,
-    pub(super) outcomes: [Counter; Outcome::ALL.len()],
+    pub(super) outcomes: [Counter; Outcome::COUNT],
     pub(super) bytes: [Counter; 2],
     pub(super) probes: Counter,
-    checks: [[Counter; Verdict::ALL.len()]; CheckName::ALL.len()],
+    checks: [[Counter; Verdict::COUNT]; CheckName::ALL.len()],
 }
 
 impl Metrics {
@@ -63,7 +76,19 @@ impl Metrics {
             pinned: add(r, "pinned", "1 if an address is pinned and any route holds"),
             addresses: add(r, "pinned_address_info", "The pinned addresses"),
             route_repairs: add(r, "route_repairs", "Times that the rule or route was put right"),
-            sockets_destroyed: add(r, "sockets_destroyed", "Peer sockets cut loose from a VIP"),
+            sockets_destroyed: add(r, "sockets_destroyed", "Peer sockets whose address had left"),
+            peers: LabelledGauge {
+                label: "state",
+                series: add(r, "peers", "Members, by how dials to them fare"),
+            },
+            rejected_sources: LabelledGauge {
+                label: "kind",
+                series: add(r, "rejected_sources", "Addresses whose peer dials keep being dropped"),
+            },
+            protection_incomplete: LabelledGauge {
+                label: "reason",
+                series: add(r, "protection_incomplete", "1 if this part of it is missing"),
+            },
             active: add(r, "connections_active", "Connections now"),
             connections: add(r, "connections", "Connections that ended, by outcome"),
             bytes: add(r, "bytes", "Bytes carried"),
@@ -73,7 +98,7 @@ impl Metrics {
             records_dropped: add(
                 r,
                 "records_dropped",
-                "Records lost to a blocked or closed output",
+                "Records lost to a flood, or to a blocked or closed output",
             ),
             reloads: add(r, "reloads", "Reloads, by result"),
             reload_ok: add(r, "last_reload_successful", "0 while a refused config is on disk"),
@@ -89,7 +114,7 @@ impl Metrics {
         metrics
     }
 
-    /// `listener` is `None` for the route and the tunnel.
+    /// `listener` is `None` for the paths that have none.
     pub(crate) fn meter(&self, path: Path, listener: Option<&str>) -> Arc<Meter> {
         let key = (path, listener.map(Arc::from));
         lock(&self.meters).entry(key.clone()).or_insert_with(|| self.new_meter(key)).clone()
@@ -105,15 +130,17 @@ impl Metrics {
         };
         Arc::new(Meter {
             active: self.active.get_or_create_owned(&labels(&[])),
-            outcomes: Outcome::ALL
-                .map(|how| counter(&self.connections, &[("outcome", how.as_str())])),
-            bytes: ["up", "down"].map(|way| counter(&self.bytes, &[("direction", way)])),
+            outcomes: std::array::from_fn(|index| {
+                counter(&self.connections, &[("outcome", Outcome::VARIANTS[index].into())])
+            }),
+            bytes: ["up", "down"]
+                .map(|direction| counter(&self.bytes, &[("direction", direction)])),
             probes: counter(&self.probes, &[]),
             checks: CheckName::ALL.map(|check| {
-                Verdict::ALL.map(|verdict| {
+                std::array::from_fn(|index| {
                     counter(
                         &self.checks,
-                        &[("check", check.as_str()), ("verdict", verdict.as_str())],
+                        &[("check", check.as_str()), ("verdict", Verdict::VARIANTS[index].into())],
                     )
                 })
             }),
@@ -158,6 +185,13 @@ impl Metrics {
     }
 }
 
+impl LabelledGauge {
+    pub(crate) fn set(&self, label_value: &'static str, value: usize) {
+        let labels = vec![(self.label, label_value.to_owned())];
+        self.series.get_or_create(&labels).set(value.try_into().unwrap_or(i64::MAX));
+    }
+}
+
 impl Meter {
     /// Connections that have begun and not ended.
     pub(crate) fn active(&self) -> usize {
@@ -174,9 +208,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_lists_are_in_the_order_that_indexes_the_counters() {
-        assert!(Outcome::ALL.iter().enumerate().all(|(index, item)| *item as usize == index));
-        assert!(Verdict::ALL.iter().enumerate().all(|(index, item)| *item as usize == index));
+    fn the_checks_are_listed_in_the_order_that_indexes_the_counters() {
         assert!(CheckName::ALL.iter().enumerate().all(|(index, item)| *item as usize == index));
     }
 }

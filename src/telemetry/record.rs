@@ -2,14 +2,18 @@
 
 use std::io::{self, Write};
 use std::net::SocketAddr;
-use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant, SystemTime};
 
 use serde::{Serialize, Serializer};
 
-use super::connection::Shared;
-use super::outlet::Line;
-use super::{Check, lock};
+use super::check::{Basis, Check};
+use super::labels::Outcome;
+use super::line_queue::Line;
+use super::mark::{Coverage, Mark};
+use super::metrics::Meter;
+use super::mutex::lock;
 use crate::pki::Certificate;
 
 /// A CN is recorded before its certificate is trusted, so its size is the sender's choice.
@@ -37,41 +41,35 @@ pub(crate) struct ClientCert {
     sha256: String,
 }
 
-/// The way by which a connection passed.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum Path {
-    Route,
-    Tunnel,
-    Passthrough,
-    Terminate,
-    Peers,
+/// The part of a connection that its queued records and `/status` refer to.
+pub(super) struct ConnectionState {
+    pub(super) id: u64,
+    pub(super) run: Arc<str>,
+    pub(super) began: Instant,
+    pub(super) meter: Arc<Meter>,
+    pub(super) fields: Mutex<ConnectionFields>,
+    pub(super) bytes: [AtomicU64; 2],
+    pub(super) bytes_known: AtomicBool,
+    pub(super) checks_counted: AtomicBool,
 }
 
-/// How a connection ended.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Outcome {
-    Closed,
-    ClientReset,
-    UpstreamReset,
-    TimedOut,
-    Denied,
-    BadOpening,
-    HandshakeFailed,
-    DialFailed,
-    OverLimit,
-    Shutdown,
-}
-
-/// An event of a connection. It is turned into text only where it is wanted, off the relay's thread.
+/// One line. It is turned into text only where it is wanted, off the relay's thread.
 #[derive(Clone)]
 pub(super) struct Record {
     pub(super) at: SystemTime,
-    pub(super) of: Arc<Shared>,
-    pub(super) end: Option<End>,
+    /// Counts the lines of a run from 1, so that a reader can tell when some are missing.
+    pub(super) seq: Option<u64>,
+    pub(super) subject: Subject,
 }
 
 #[derive(Clone)]
-pub(super) struct End {
+pub(super) enum Subject {
+    Connection(Arc<ConnectionState>, Option<Totals>),
+    Mark { run: Arc<str>, mark: Arc<Mark> },
+}
+
+#[derive(Clone)]
+pub(super) struct Totals {
     /// `None` while the connection lives.
     pub(super) outcome: Option<Outcome>,
     pub(super) lasted: Duration,
@@ -79,35 +77,51 @@ pub(super) struct End {
 }
 
 #[derive(Serialize)]
-struct Written<'a> {
+struct RecordJson<'a> {
     v: u8,
-    #[serde(serialize_with = "timestamp")]
-    ts: SystemTime,
+    ts: Timestamp,
     event: &'static str,
     run: &'a str,
+    seq: Option<u64>,
     id: u64,
-    path: &'static str,
+    path: Option<&'static str>,
     listener: Option<&'a str>,
     #[serde(flatten)]
-    facts: &'a ConnectionFields,
+    fields: &'a ConnectionFields,
+    sni_basis: Option<Basis>,
     #[serde(flatten)]
-    end: Option<WrittenEnd<'a>>,
+    totals: Option<TotalsJson<'a>>,
+    #[serde(flatten)]
+    mark: Option<MarkJson<'a>>,
 }
 
-#[derive(Serialize)]
-struct WrittenEnd<'a> {
+#[derive(Default, Serialize)]
+struct TotalsJson<'a> {
     outcome: Option<&'static str>,
     bytes_up: Option<u64>,
     bytes_down: Option<u64>,
-    duration_ms: u128,
+    duration_ms: Option<u128>,
     detail: Option<&'a str>,
 }
 
+#[derive(Serialize)]
+struct MarkJson<'a> {
+    node: Option<&'a str>,
+    covers: Coverage,
+    open_from_vip: usize,
+    lost: Option<u64>,
+    lost_since: Option<Timestamp>,
+}
+
+struct Timestamp(SystemTime);
+
 impl Record {
     /// A live connection, with its bytes and its age up to now.
-    pub(super) fn so_far(of: &Arc<Shared>) -> Self {
-        let end = End { outcome: None, lasted: of.began.elapsed(), detail: None };
-        Self { at: SystemTime::now() - end.lasted, of: of.clone(), end: Some(end) }
+    pub(super) fn so_far(state: &Arc<ConnectionState>) -> Self {
+        let lasted = state.began.elapsed();
+        let totals = Totals { outcome: None, lasted, detail: None };
+        let subject = Subject::Connection(state.clone(), Some(totals));
+        Self { at: SystemTime::now() - lasted, seq: None, subject }
     }
 
     pub(super) fn to_value(&self) -> serde_json::Value {
@@ -117,41 +131,80 @@ impl Record {
 
 impl Serialize for Record {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let closed = self.end.as_ref().is_some_and(|end| end.outcome.is_some());
-        let bytes = self.of.bytes();
-        let written = Written {
-            v: 1,
-            ts: self.at,
-            event: if closed { "close" } else { "open" },
-            run: &self.of.run,
-            id: self.of.id,
-            path: self.of.meter.path.as_str(),
-            listener: self.of.meter.listener.as_deref(),
-            facts: &lock(&self.of.facts),
-            end: self.end.as_ref().map(|end| WrittenEnd {
-                outcome: end.outcome.map(Outcome::as_str),
-                bytes_up: bytes.map(|[up, _]| up),
-                bytes_down: bytes.map(|[_, down]| down),
-                duration_ms: end.lasted.as_millis(),
-                detail: end.detail.as_deref(),
-            }),
-        };
-        written.serialize(serializer)
+        let (v, ts, seq) = (1, Timestamp(self.at), self.seq);
+        match &self.subject {
+            Subject::Connection(state, totals) => {
+                let closed = totals.as_ref().is_some_and(|totals| totals.outcome.is_some());
+                let bytes = state.bytes_known.load(Relaxed).then_some(&state.bytes);
+                let (fields, path) = (lock(&state.fields), state.meter.path);
+                let basis = if path.is_direct() { Basis::Predicted } else { Basis::Observed };
+                let json = RecordJson {
+                    v,
+                    ts,
+                    event: if closed { "close" } else { "open" },
+                    run: &state.run,
+                    seq,
+                    id: state.id,
+                    path: Some(path.as_str()),
+                    listener: state.meter.listener.as_deref(),
+                    fields: &fields,
+                    sni_basis: fields.tls.map(|_| basis),
+                    totals: totals.as_ref().map(|totals| TotalsJson {
+                        outcome: totals.outcome.map(Into::into),
+                        bytes_up: bytes.map(|[up, _]| up.load(Relaxed)),
+                        bytes_down: bytes.map(|[_, down]| down.load(Relaxed)),
+                        duration_ms: Some(totals.lasted.as_millis()),
+                        detail: totals.detail.as_deref(),
+                    }),
+                    mark: None,
+                };
+                json.serialize(serializer)
+            }
+            // A mark has every field of a connection's record, so that one schema reads both.
+            Subject::Mark { run, mark } => {
+                let json = RecordJson {
+                    v,
+                    ts,
+                    event: mark.kind.into(),
+                    run,
+                    seq,
+                    id: 0,
+                    path: None,
+                    listener: None,
+                    fields: &ConnectionFields::default(),
+                    sni_basis: None,
+                    totals: Some(TotalsJson::default()),
+                    mark: Some(MarkJson {
+                        node: mark.node.as_deref(),
+                        covers: mark.coverage,
+                        open_from_vip: mark.open_from_vip,
+                        lost: mark.loss.map(|loss| loss.count),
+                        lost_since: mark.loss.map(|loss| Timestamp(loss.since)),
+                    }),
+                };
+                json.serialize(serializer)
+            }
+        }
     }
 }
 
 impl Line for Record {
     fn write_to(&self, out: &mut Vec<u8>) {
+        let mut serializer = serde_json::Serializer::with_formatter(&mut *out, TerminalSafeJson);
         // Neither writing to memory nor any of these types can fail.
-        let _ = self.serialize(&mut serde_json::Serializer::with_formatter(&mut *out, Inert));
+        let _ = self.serialize(&mut serializer);
         out.push(b'\n');
+    }
+
+    fn counts_when_dropped(&self) -> bool {
+        matches!(self.subject, Subject::Connection(..))
     }
 }
 
 /// JSON escapes only ASCII controls. Records are read on terminals too, so this escapes the rest.
-struct Inert;
+struct TerminalSafeJson;
 
-impl serde_json::ser::Formatter for Inert {
+impl serde_json::ser::Formatter for TerminalSafeJson {
     fn write_string_fragment<W: ?Sized + Write>(
         &mut self,
         out: &mut W,
@@ -164,8 +217,11 @@ impl serde_json::ser::Formatter for Inert {
     }
 }
 
-fn timestamp<S: Serializer>(at: &SystemTime, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_str(&humantime::format_rfc3339_millis((*at).max(SystemTime::UNIX_EPOCH)))
+impl Serialize for Timestamp {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let at = self.0.max(SystemTime::UNIX_EPOCH);
+        serializer.collect_str(&humantime::format_rfc3339_millis(at))
+    }
 }
 
 impl From<&Certificate> for ClientCert {
@@ -175,81 +231,5 @@ impl From<&Certificate> for ClientCert {
             serial: certificate.serial.to_string().chars().take(MAX_CN_CHARS).collect(),
             sha256: certificate.sha256(),
         }
-    }
-}
-
-impl Path {
-    pub(crate) fn as_str(self) -> &'static str {
-        match self {
-            Self::Route => "route",
-            Self::Tunnel => "tunnel",
-            Self::Passthrough => "passthrough",
-            Self::Terminate => "terminate",
-            Self::Peers => "peers",
-        }
-    }
-}
-
-impl Outcome {
-    pub(super) const ALL: [Self; 10] = [
-        Self::Closed,
-        Self::ClientReset,
-        Self::UpstreamReset,
-        Self::TimedOut,
-        Self::Denied,
-        Self::BadOpening,
-        Self::HandshakeFailed,
-        Self::DialFailed,
-        Self::OverLimit,
-        Self::Shutdown,
-    ];
-
-    pub(super) fn as_str(self) -> &'static str {
-        match self {
-            Self::Closed => "closed",
-            Self::ClientReset => "client_reset",
-            Self::UpstreamReset => "upstream_reset",
-            Self::TimedOut => "timed_out",
-            Self::Denied => "denied",
-            Self::BadOpening => "bad_opening",
-            Self::HandshakeFailed => "handshake_failed",
-            Self::DialFailed => "dial_failed",
-            Self::OverLimit => "over_limit",
-            Self::Shutdown => "shutdown",
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::{Value, json};
-
-    use super::super::{Direction, Telemetry};
-    use super::*;
-    use crate::config::RecordSink;
-
-    #[test]
-    fn a_connection_gives_one_open_and_one_close_with_outside_text_escaped() {
-        let telemetry = Telemetry::start().unwrap();
-        telemetry.send_records(RecordSink::None);
-        let meter = telemetry.metrics.meter(Path::Passthrough, Some("client"));
-        let sni = "a\"\n\u{1b}\u{9b}\u{202e}";
-        let connection = telemetry.begin(
-            &meter,
-            ConnectionFields { sni: Some(sni.into()), ..ConnectionFields::default() },
-        );
-        connection.open();
-        connection.moved(Direction::Up, 7);
-        assert_eq!(telemetry.live(10).1, 1);
-        drop(connection);
-        assert_eq!(telemetry.live(10).1, 0);
-
-        let text = String::from_utf8(telemetry.recent_records()).unwrap();
-        assert!(text.lines().all(|line| line.chars().all(|c| c.is_ascii_graphic())));
-        let records: Vec<Value> = text.lines().map(|line| line.parse().unwrap()).collect();
-        let [open, close] = &records[..] else { panic!("{text}") };
-        assert_eq!((&open["event"], &open["sni"]), (&json!("open"), &json!(sni)));
-        assert_eq!((open.get("source"), open.get("outcome")), (Some(&Value::Null), None));
-        assert_eq!((&close["outcome"], &close["bytes_up"]), (&json!("shutdown"), &json!(7)));
     }
 }

@@ -93,8 +93,17 @@ impl Sourcepin {
         self.get("/metrics").metric(selector)
     }
 
-    /// Every whole record so far.
+    /// Every `open` and `close` record so far.
     pub fn records(&self) -> Vec<Value> {
+        self.lines().into_iter().filter(|line| !line["path"].is_null()).collect()
+    }
+
+    /// Every mark so far, such as `start` and `lost`.
+    pub fn marks(&self) -> Vec<Value> {
+        self.lines().into_iter().filter(|line| line["path"].is_null()).collect()
+    }
+
+    fn lines(&self) -> Vec<Value> {
         let output = self.stdout();
         let lines = output.split_inclusive('\n').filter(|line| line.ends_with('\n'));
         lines

@@ -19,10 +19,10 @@ pub(crate) struct AdminState {
     pub(super) config: watch::Receiver<Arc<Config>>,
     pub(super) pins: watch::Receiver<PinState>,
     pub(super) started: Instant,
-    notices: Mutex<RuntimeStatus>,
+    runtime: Mutex<RuntimeStatus>,
 }
 
-/// What the rest of the process posts.
+/// What the rest of the process reports about itself.
 #[derive(Default, Clone)]
 pub(crate) struct RuntimeStatus {
     pub(crate) frontends: Vec<Arc<Frontend>>,
@@ -44,36 +44,36 @@ impl AdminState {
             config,
             pins,
             started: Instant::now(),
-            notices: Mutex::default(),
+            runtime: Mutex::default(),
         })
     }
 
-    pub(crate) fn post<T>(&self, edit: impl FnOnce(&mut RuntimeStatus) -> T) -> T {
-        edit(&mut lock(&self.notices))
+    pub(crate) fn update<T>(&self, edit: impl FnOnce(&mut RuntimeStatus) -> T) -> T {
+        edit(&mut lock(&self.runtime))
     }
 
-    pub(super) fn notices(&self) -> RuntimeStatus {
-        lock(&self.notices).clone()
+    pub(super) fn runtime(&self) -> RuntimeStatus {
+        lock(&self.runtime).clone()
     }
 
     pub(super) fn frontend(&self, name: &str) -> Option<Arc<Frontend>> {
         let named =
             |frontend: &Arc<Frontend>| frontend.listener().is_some_and(|own| &*own.name == name);
-        self.notices().frontends.into_iter().find(named)
+        self.runtime().frontends.into_iter().find(named)
     }
 
     /// Why this process cannot do its job. etcd's own health is no part of it.
     pub(super) fn faults(&self) -> Vec<String> {
-        let notices = self.notices();
-        let mut faults = Vec::from_iter(notices.draining.then(|| DRAINING.to_owned()));
+        let runtime = self.runtime();
+        let mut faults = Vec::from_iter(runtime.draining.then(|| DRAINING.to_owned()));
         faults.extend(self.pins.borrow().fault().map(str::to_owned));
         faults
-            .extend(notices.frontends.iter().filter_map(|frontend| self.frontend_fault(frontend)));
+            .extend(runtime.frontends.iter().filter_map(|frontend| self.frontend_fault(frontend)));
         faults
     }
 
     pub(super) fn frontend_fault(&self, frontend: &Frontend) -> Option<String> {
-        if let Some(why) = lock(&self.notices).unbound.get(&frontend.listen) {
+        if let Some(why) = lock(&self.runtime).unbound.get(&frontend.listen) {
             return Some(why.clone());
         }
         frontend
@@ -88,7 +88,7 @@ impl AdminState {
 
     /// A broken route does not count here: the listener's own dials are still pinned.
     pub(super) async fn listener_readiness(&self, frontend: &Frontend) -> Result<String, String> {
-        if lock(&self.notices).draining {
+        if lock(&self.runtime).draining {
             return Err(DRAINING.to_owned());
         }
         self.pins.borrow().choice.as_ref().map_err(String::clone)?;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use nix::errno::Errno;
 use prometheus_client::metrics::counter::Counter;
 
-use super::lock;
+use super::mutex::lock;
 
 /// After a write, lines gather for this long, so that a busy relay pays for few wake-ups.
 const GATHER: Duration = Duration::from_millis(10);
@@ -19,6 +19,16 @@ const ATOMIC_WRITE: usize = 4096;
 pub(super) trait Line: Send + 'static {
     /// Appends the line, with its newline.
     fn write_to(&self, out: &mut Vec<u8>);
+
+    fn counts_when_dropped(&self) -> bool {
+        true
+    }
+}
+
+impl Line for Vec<u8> {
+    fn write_to(&self, out: &mut Vec<u8>) {
+        out.extend_from_slice(self);
+    }
 }
 
 pub(super) struct LineQueue<T> {
@@ -31,32 +41,37 @@ struct State<T> {
     queue: Vec<T>,
     /// Queued, or in the writer's hands.
     unwritten: usize,
-    capacity: usize,
     writer_waits: bool,
+}
+
+/// The lines of one write.
+#[derive(Default)]
+struct Batch {
+    lines: usize,
+    counted: u64,
 }
 
 impl<T: Line> LineQueue<T> {
     pub(super) fn start(
         thread_name: &str,
         output: impl AsFd + Send + 'static,
-        capacity: usize,
         dropped: Counter,
     ) -> io::Result<Arc<Self>> {
-        let state = State { queue: Vec::new(), unwritten: 0, capacity, writer_waits: false };
-        let outlet = Arc::new(Self { state: Mutex::new(state), wake: Condvar::new(), dropped });
-        let writer = outlet.clone();
+        let state = State { queue: Vec::new(), unwritten: 0, writer_waits: false };
+        let queue = Arc::new(Self { state: Mutex::new(state), wake: Condvar::new(), dropped });
+        let writer = queue.clone();
         thread::Builder::new()
             .name(thread_name.to_owned())
             .spawn(move || writer.run(output.as_fd()))?;
-        Ok(outlet)
+        Ok(queue)
     }
 
-    /// Drops and counts the line if the queue is full.
-    pub(super) fn push(&self, line: T) {
+    /// Drops and counts the line if `limit` lines are waiting already. True if it was queued.
+    pub(super) fn push(&self, line: T, limit: usize) -> bool {
         let mut state = lock(&self.state);
-        if state.unwritten >= state.capacity {
-            self.dropped.inc();
-            return;
+        if state.unwritten >= limit {
+            self.dropped.inc_by(line.counts_when_dropped().into());
+            return false;
         }
         state.queue.push(line);
         state.unwritten += 1;
@@ -64,10 +79,7 @@ impl<T: Line> LineQueue<T> {
             drop(state);
             self.wake.notify_one();
         }
-    }
-
-    pub(super) fn make_room(&self, lines: usize) {
-        lock(&self.state).capacity += lines;
+        true
     }
 
     /// Waits until the queue is written, or until none of it has been for `patience`.
@@ -86,17 +98,18 @@ impl<T: Line> LineQueue<T> {
     fn run(&self, output: BorrowedFd<'_>) {
         let mut text = Vec::new();
         loop {
-            let mut lines = 0;
+            let mut batch = Batch::default();
             for line in self.take() {
                 let earlier = text.len();
                 line.write_to(&mut text);
-                if text.len() > ATOMIC_WRITE && lines > 0 {
-                    self.write(output, &text[..earlier], std::mem::take(&mut lines));
+                if text.len() > ATOMIC_WRITE && batch.lines > 0 {
+                    self.write(output, &text[..earlier], std::mem::take(&mut batch));
                     text.drain(..earlier);
                 }
-                lines += 1;
+                batch.lines += 1;
+                batch.counted += u64::from(line.counts_when_dropped());
             }
-            self.write(output, &text, lines);
+            self.write(output, &text, batch);
             text.clear();
             thread::sleep(GATHER);
         }
@@ -111,19 +124,19 @@ impl<T: Line> LineQueue<T> {
         std::mem::take(&mut state.queue)
     }
 
-    fn write(&self, output: BorrowedFd<'_>, mut text: &[u8], lines: usize) {
+    fn write(&self, output: BorrowedFd<'_>, mut text: &[u8], batch: Batch) {
         while !text.is_empty() {
             match nix::unistd::write(output, text) {
                 Ok(written @ 1..) => text = &text[written..],
                 // Whoever shares the output may have made it non-blocking.
                 Err(Errno::EINTR | Errno::EAGAIN) => thread::sleep(GATHER),
                 Ok(0) | Err(_) => {
-                    self.dropped.inc_by(lines as u64);
+                    self.dropped.inc_by(batch.counted);
                     break;
                 }
             }
         }
-        lock(&self.state).unwritten -= lines;
+        lock(&self.state).unwritten -= batch.lines;
     }
 }
 
@@ -139,9 +152,11 @@ mod tests {
     fn a_blocked_output_costs_counted_lines_and_keeps_the_rest_whole() {
         let (reader, writer) = io::pipe().unwrap();
         let dropped = Counter::default();
-        let outlet = LineQueue::start("test", writer, 100, dropped.clone()).unwrap();
+        let queue = LineQueue::start("test", writer, dropped.clone()).unwrap();
         let line = "x".repeat(999);
-        (0..1000).for_each(|_| outlet.push(format!("{line}\n").into_bytes()));
+        for _ in 0..1000 {
+            queue.push(format!("{line}\n").into_bytes(), 100);
+        }
 
         let kept = 1000 - dropped.get() as usize;
         assert!((100..200).contains(&kept), "{kept}");
@@ -153,9 +168,9 @@ mod tests {
     fn a_closed_output_costs_counted_lines() {
         let (_, writer) = io::pipe().unwrap();
         let dropped = Counter::default();
-        let outlet = LineQueue::start("test", writer, 100, dropped.clone()).unwrap();
-        (0..3).for_each(|_| outlet.push(b"x\n".to_vec()));
-        outlet.flush(PATIENCE);
+        let queue = LineQueue::start("test", writer, dropped.clone()).unwrap();
+        (0..3).for_each(|_| assert!(queue.push(b"x\n".to_vec(), 100)));
+        queue.flush(PATIENCE);
         assert_eq!(dropped.get(), 3);
     }
 }

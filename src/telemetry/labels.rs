@@ -1,0 +1,44 @@
+//! The closed sets that label both records and metrics.
+
+use strum::{EnumCount, IntoStaticStr, VariantArray};
+
+/// How a connection reached etcd, or left it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub(crate) enum Path {
+    Route,
+    Inbound,
+    Tunnel,
+    Passthrough,
+    Terminate,
+    Peers,
+}
+
+/// How a connection ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, EnumCount, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "snake_case")]
+pub(crate) enum Outcome {
+    Closed,
+    /// The kernel does not say whether it was closed, reset or timed out.
+    Ended,
+    ClientReset,
+    UpstreamReset,
+    TimedOut,
+    Denied,
+    BadOpening,
+    HandshakeFailed,
+    DialFailed,
+    OverLimit,
+    Shutdown,
+}
+
+impl Path {
+    pub(crate) fn as_str(self) -> &'static str {
+        self.into()
+    }
+
+    /// Whether the bytes bypass this process, so that only the kernel tells of the connection.
+    pub(super) fn is_direct(self) -> bool {
+        matches!(self, Self::Route | Self::Inbound)
+    }
+}

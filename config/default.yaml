@@ -1,9 +1,10 @@
-# What sourcepin does when it is given no file. It suits a kubeadm master as it is.
+# What sourcepin does when it is given no file. It suits a master of any distribution as it is.
 version: 1
 
-# etcd's own flags tell sourcepin the address, the peer ports and the certificates.
+# etcd's own flags give the address, the peer ports and the certificates. `auto` finds them where
+# this node's distribution keeps them, or else in the running etcd.
 etcd:
-  settings: /etc/kubernetes/manifests/etcd.yaml
+  settings: auto
 
 # A routing rule gives etcd's peer dials the address in its certificate.
 outbound:

@@ -1,9 +1,12 @@
 //! Reads the files that make up a configuration, and remembers them so that a change is noticed.
 
-use std::fs::{self, DirEntry, File, Metadata};
-use std::io::{self, Read};
+use std::fmt;
+use std::fs::{self, DirEntry, File};
+use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use nix::fcntl::OFlag;
 
@@ -11,11 +14,18 @@ use crate::text::decode;
 
 /// The largest config, manifest or certificate file.
 pub(crate) const MAX_FILE: u64 = 1 << 20;
+/// How often a wildcard is matched again.
+const GLOB_PERIOD: Duration = Duration::from_secs(1);
+const MAX_MATCHES: usize = 256;
 
 /// Every path that was asked for, present or not, as it was when it was read.
 #[derive(Debug, Default, Clone, PartialEq)]
 pub(crate) struct Files {
+    /// What the config needs.
     seen: Vec<(PathBuf, Option<Stamp>)>,
+    /// Folders, and files that were only looked for or that the config can do without.
+    also_watched: Vec<(PathBuf, Option<Stamp>)>,
+    probes: Vec<Probe>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -44,8 +54,71 @@ impl Files {
         decode(&self.read(path)?).map_err(|cause| FileError { path: path.to_owned(), cause })
     }
 
+    /// Whether there is such a file. A later change of the answer is noticed.
+    pub(crate) fn is_present(&mut self, path: &Path) -> bool {
+        let stamp = Stamp::of(path);
+        self.watch(path.to_owned(), stamp);
+        stamp.is_some()
+    }
+
+    /// The paths in a folder, which may be absent.
+    pub(crate) fn list(&mut self, folder: &Path) -> Result<Vec<PathBuf>, FileError> {
+        self.watch(folder.to_owned(), Stamp::of(folder));
+        let listed = match fs::read_dir(folder) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+            listed => listed.and_then(|all| all.map(|entry| Ok(entry?.path())).collect()),
+        };
+        listed.map_err(|cause| FileError { path: folder.to_owned(), cause })
+    }
+
+    /// The files that a shell pattern matches, sorted. One with no wildcard gives itself, even if
+    /// it is absent.
+    pub(crate) fn matching(&mut self, pattern: &str) -> Result<Vec<PathBuf>, FileError> {
+        if !pattern.contains(['*', '?', '[']) {
+            return Ok(vec![pattern.into()]);
+        }
+        let owned = pattern.to_owned();
+        self.probe(GLOB_PERIOD, move || {
+            Some(glob(&owned).ok()?.iter().map(|path| path.display().to_string()).collect())
+        });
+        glob(pattern).map_err(|cause| FileError { path: pattern.into(), cause })
+    }
+
+    /// Asks now, and watches the answer as if it were a file, by asking again every `period`.
+    /// `None` leaves the last answer standing.
+    pub(crate) fn probe(
+        &mut self,
+        period: Duration,
+        ask: impl Fn() -> Option<Vec<String>> + Send + Sync + 'static,
+    ) -> Vec<String> {
+        let answer = ask().unwrap_or_default();
+        let latest = Arc::new(Mutex::new((Instant::now(), answer.clone())));
+        self.probes.push(Probe { period, ask: Arc::new(ask), answer: answer.clone(), latest });
+        answer
+    }
+
+    /// Watches what `other` has read, without counting it among [`Files::paths`].
+    pub(crate) fn also_watch(&mut self, other: Self) {
+        for (path, stamp) in other.seen.into_iter().chain(other.also_watched) {
+            self.watch(path, stamp);
+        }
+        self.probes.extend(other.probes);
+    }
+
+    fn watch(&mut self, path: PathBuf, stamp: Option<Stamp>) {
+        if self.also_watched.iter().all(|(watched, _)| *watched != path) {
+            self.also_watched.push((path, stamp));
+        }
+    }
+
+    /// The files that the config needs.
     pub(crate) fn paths(&self) -> impl Iterator<Item = &Path> {
         self.seen.iter().map(|(path, _)| path.as_path())
+    }
+
+    /// Every file and folder whose change matters, present or not.
+    pub(crate) fn watched_paths(&self) -> impl Iterator<Item = &Path> {
+        self.seen.iter().chain(&self.also_watched).map(|(path, _)| path.as_path())
     }
 
     pub(crate) fn includes(&self, path: &Path) -> bool {
@@ -57,7 +130,48 @@ impl Files {
     /// Comparing what each path resolves to catches a write, a rename and a symlink swap at any
     /// depth alike, which inotify would need a watch on every parent for.
     pub(crate) fn current(&self) -> Self {
-        Self { seen: self.seen.iter().map(|(path, _)| (path.clone(), Stamp::of(path))).collect() }
+        let restamp = |all: &[(PathBuf, Option<Stamp>)]| {
+            all.iter().map(|(path, _)| (path.clone(), Stamp::of(path))).collect()
+        };
+        Self {
+            seen: restamp(&self.seen),
+            also_watched: restamp(&self.also_watched),
+            probes: self.probes.iter().map(Probe::current).collect(),
+        }
+    }
+}
+
+/// Something that is not a file, such as a DNS answer, and that the config depends on.
+#[derive(Clone)]
+struct Probe {
+    period: Duration,
+    ask: Arc<dyn Fn() -> Option<Vec<String>> + Send + Sync>,
+    answer: Vec<String>,
+    /// Shared among the copies, so that together they ask once in a period.
+    latest: Arc<Mutex<(Instant, Vec<String>)>>,
+}
+
+impl Probe {
+    fn current(&self) -> Self {
+        let latest = || self.latest.lock().unwrap_or_else(PoisonError::into_inner);
+        let (asked, mut answer) = latest().clone();
+        if asked.elapsed() >= self.period {
+            answer = (self.ask)().unwrap_or(answer);
+            *latest() = (Instant::now(), answer.clone());
+        }
+        Self { answer, ..self.clone() }
+    }
+}
+
+impl PartialEq for Probe {
+    fn eq(&self, other: &Self) -> bool {
+        self.answer == other.answer
+    }
+}
+
+impl fmt::Debug for Probe {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.answer.fmt(f)
     }
 }
 
@@ -70,7 +184,7 @@ struct Stamp {
 
 impl Stamp {
     fn of(path: &Path) -> Option<Self> {
-        let meta = path.metadata().ok().filter(Metadata::is_file)?;
+        let meta = path.metadata().ok().filter(|meta| meta.is_file() || meta.is_dir())?;
         Some(Self {
             file: (meta.dev(), meta.ino()),
             size: meta.size(),
@@ -84,6 +198,20 @@ pub(crate) fn entries(folder: &Path) -> impl Iterator<Item = DirEntry> + use<> {
     fs::read_dir(folder).into_iter().flatten().flatten()
 }
 
+fn glob(pattern: &str) -> io::Result<Vec<PathBuf>> {
+    let options =
+        glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
+    // To a shell `**` is the same as `*`, and does not walk a whole tree.
+    let all = glob::glob_with(&pattern.replace("**", "*"), options).map_err(io::Error::other)?;
+    let mut paths =
+        all.take(MAX_MATCHES + 1).collect::<Result<Vec<_>, _>>().map_err(io::Error::from)?;
+    if paths.len() > MAX_MATCHES {
+        return Err(io::Error::other(format!("it matches more than {MAX_MATCHES} files")));
+    }
+    paths.retain(|path| !path.is_dir());
+    Ok(paths)
+}
+
 fn read_bounded(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     // Opening a FIFO with no writer would hang for ever. Once it is open, reads may block, so
     // that `--config <(command)` works.
@@ -93,7 +221,7 @@ fn read_bounded(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     file.take(limit + 1).read_to_end(&mut bytes)?;
     if bytes.len() as u64 > limit {
         let cause = format!("it is larger than the limit of {} MiB", limit >> 20);
-        return Err(io::Error::new(io::ErrorKind::FileTooLarge, cause));
+        return Err(io::Error::new(ErrorKind::FileTooLarge, cause));
     }
     Ok(bytes)
 }

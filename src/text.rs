@@ -33,9 +33,8 @@ pub(crate) struct Escaped<'a>(pub(crate) &'a str);
 
 impl Display for Escaped<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.chars().try_for_each(|c| match is_unsafe(c) {
-            true => write!(f, "{}", c.escape_default()),
-            false => f.write_char(c),
+        self.0.chars().try_for_each(|c| {
+            if is_unsafe(c) { write!(f, "{}", c.escape_default()) } else { f.write_char(c) }
         })
     }
 }
@@ -55,9 +54,10 @@ pub(crate) fn is_unsafe(c: char) -> bool {
 /// JSON text with the unsafe characters that JSON leaves alone escaped too. It means the same.
 pub(crate) fn inert_json(json: &str) -> String {
     json.chars().fold(String::with_capacity(json.len()), |mut out, c| {
-        match c > '~' && is_unsafe(c) {
-            true => drop(write!(out, "\\u{:04x}", u32::from(c))),
-            false => out.push(c),
+        if c > '~' && is_unsafe(c) {
+            let _ = write!(out, "\\u{:04x}", u32::from(c));
+        } else {
+            out.push(c);
         }
         out
     })
@@ -69,7 +69,9 @@ pub(crate) fn shell_quote(text: &str) -> String {
     if !text.is_empty() && text.chars().all(plain) {
         return text.to_owned();
     }
-    format!("'{}'", Escaped(text).to_string().replace('\'', r"'\''"))
+    // shlex would quote `=` too, which is why plain words do not reach it. It fails only on a NUL,
+    // and that is escaped by now.
+    shlex::try_quote(&Escaped(text).to_string()).unwrap_or_default().into_owned()
 }
 
 /// `a, b, c`, or `none`.

@@ -15,10 +15,13 @@ pub(crate) fn vet(text: &str) -> Result<(), serde_yaml::Error> {
     check_depth(text)?;
     let left = Cell::new(MAX_EXPANDED);
     serde_yaml::Deserializer::from_str(text)
-        .try_for_each(|document| Budget(&left).deserialize(document))
-        .map_err(|error| match left.get() == 0 || error.to_string().contains("repetition limit") {
-            true => de::Error::custom("its aliases expand to more than 2 MiB (an alias bomb)"),
-            false => error,
+        .try_for_each(|document| SizeLimit(&left).deserialize(document))
+        .map_err(|error| {
+            if left.get() == 0 || error.to_string().contains("repetition limit") {
+                de::Error::custom("its aliases expand to more than 2 MiB (an alias bomb)")
+            } else {
+                error
+            }
         })
 }
 
@@ -42,9 +45,9 @@ fn check_depth(text: &str) -> Result<(), serde_yaml::Error> {
 
 /// Walks a document without keeping any of it.
 #[derive(Clone, Copy)]
-struct Budget<'a>(&'a Cell<usize>);
+struct SizeLimit<'a>(&'a Cell<usize>);
 
-impl Budget<'_> {
+impl SizeLimit<'_> {
     fn spend<E: de::Error>(self, bytes: usize) -> Result<(), E> {
         const NODE: usize = 8;
         self.0.set(self.0.get().saturating_sub(NODE + bytes));
@@ -52,7 +55,7 @@ impl Budget<'_> {
     }
 }
 
-impl<'de> DeserializeSeed<'de> for Budget<'_> {
+impl<'de> DeserializeSeed<'de> for SizeLimit<'_> {
     type Value = ();
 
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
@@ -68,7 +71,7 @@ macro_rules! scalars {
     )*};
 }
 
-impl<'de> Visitor<'de> for Budget<'_> {
+impl<'de> Visitor<'de> for SizeLimit<'_> {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -8,6 +8,7 @@ mod ports;
 mod sandbox;
 mod threads;
 mod watched;
+mod writers;
 
 use std::io;
 use std::sync::Arc;
@@ -17,7 +18,6 @@ use ports::Ports;
 use threads::Threads;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::watch;
-use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 use tracing::{error, info, warn};
 use watched::FileWatcher;
@@ -33,8 +33,6 @@ use crate::telemetry::log::Log;
 
 /// The ports open after this long even if no address has been chosen yet.
 const FIRST_PIN_WAIT: Duration = Duration::from_secs(3);
-/// A file on a dead mount never answers.
-const LOAD_LIMIT: Duration = Duration::from_secs(10);
 /// At exit, an output that takes nothing for this long is given up on.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
 
@@ -154,10 +152,7 @@ impl App {
     /// All or nothing: whatever can fail comes before anything changes.
     async fn try_reload(&mut self) -> Result<(), String> {
         let old = self.config.borrow().clone();
-        let (origin, mut files) = (old.origin.clone(), Files::default());
-        let loading = spawn_blocking(move || (Config::load(&origin, &mut files), files));
-        let Ok(Ok((loaded, files))) = timeout(LOAD_LIMIT, loading).await else {
-            self.watched.give_up().await;
+        let Some((loaded, files)) = self.watched.load(&old.origin).await else {
             return Err(format!("{}, or a file that it names, does not answer a read", old.origin));
         };
         let loaded =

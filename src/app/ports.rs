@@ -64,9 +64,8 @@ impl Ports {
         let frontends = self
             .proxy
             .frontends(config, &self.admin_state.update(|runtime| runtime.frontends.clone()));
-        let unclaimed = |frontend: &&Arc<Frontend>| {
-            frontend.listener().is_none_or(|own| own.claimed_by.is_none())
-        };
+        let unclaimed =
+            |frontend: &&Arc<Frontend>| frontend.listener().is_none_or(|own| !own.is_closed());
         let served = frontends
             .iter()
             .filter(unclaimed)

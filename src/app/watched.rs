@@ -1,11 +1,20 @@
 //! Tells when it is time to load the config again.
 
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use tokio::task::spawn_blocking;
+use tokio::time::{Instant, sleep, timeout};
+use tracing::{info, warn};
 
+use super::writers::{MAX_PAUSE, OpenWriters};
+use crate::config::{Config, ConfigError, Origin};
 use crate::files::Files;
+use crate::text;
 
+/// A file on a dead mount never answers.
+const LOAD_LIMIT: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(500);
 /// A certificate and its key are written one after the other.
 const SETTLE: Duration = Duration::from_millis(100);
@@ -16,6 +25,7 @@ const RETRY: Duration = Duration::from_secs(5);
 
 pub(super) struct FileWatcher {
     files: Files,
+    writers: Option<Arc<OpenWriters>>,
     retry_at: Option<Instant>,
     retrying: bool,
     was_retry: bool,
@@ -23,18 +33,63 @@ pub(super) struct FileWatcher {
 
 impl FileWatcher {
     pub(super) fn new(files: Files) -> Self {
-        Self { files, retry_at: None, retrying: false, was_retry: false }
+        let writers = OpenWriters::new().inspect_err(|error| {
+            warn!("cannot use inotify ({error}), so replace files by rename and not in place");
+        });
+        let writers = writers.ok().map(Arc::new);
+        let watcher = Self { files, writers, retry_at: None, retrying: false, was_retry: false };
+        watcher.follow_writers();
+        watcher
     }
 
     /// After each load, with the files that it tried.
     pub(super) fn reset(&mut self, files: Files, loaded: bool) {
-        let retry_at = (!loaded).then(|| Instant::now() + RETRY);
-        *self = Self { files, retry_at, retrying: false, was_retry: self.retrying };
+        self.files = files;
+        self.retry_at = (!loaded).then(|| Instant::now() + RETRY);
+        self.was_retry = std::mem::take(&mut self.retrying);
+        self.follow_writers();
     }
 
-    /// After a load that never came back. Only a change or a signal brings another.
-    pub(super) async fn give_up(&mut self) {
-        *self = Self::new(self.look().await);
+    /// Loads the config once no program is in the middle of writing one of its files, and again
+    /// if one began to meanwhile. `None` if a read never came back; only a change or a signal
+    /// then brings another load.
+    pub(super) async fn load(
+        &mut self,
+        origin: &Origin,
+    ) -> Option<(Result<Config, ConfigError>, Files)> {
+        let deadline = Instant::now() + MAX_PAUSE;
+        loop {
+            self.wait_for_writers(deadline).await;
+            let writes_before = self.writes();
+            let (origin, mut files) = (origin.clone(), Files::default());
+            let loading = spawn_blocking(move || (Config::load(&origin, &mut files), files));
+            let Ok(Ok(loaded)) = timeout(LOAD_LIMIT, loading).await else {
+                self.files = self.look().await;
+                (self.retry_at, self.retrying, self.was_retry) = (None, false, false);
+                return None;
+            };
+            let is_whole = self.writes() == writes_before && self.unfinished().is_none();
+            if is_whole || Instant::now() >= deadline {
+                return Some(loaded);
+            }
+        }
+    }
+
+    async fn wait_for_writers(&self, deadline: Instant) {
+        if let Some(path) = self.unfinished() {
+            info!("waiting to reload: {} is still being written", text::path(&path));
+        }
+        while self.unfinished().is_some() && Instant::now() < deadline {
+            sleep(SETTLE).await;
+        }
+    }
+
+    fn unfinished(&self) -> Option<PathBuf> {
+        self.writers.as_ref()?.unfinished()
+    }
+
+    fn writes(&self) -> u64 {
+        self.writers.as_ref().map_or(0, |writers| writers.writes())
     }
 
     /// Whether nobody asked for the last load.
@@ -45,6 +100,8 @@ impl FileWatcher {
     pub(super) async fn changed(&mut self) {
         let mut seen = loop {
             sleep(POLL).await;
+            // Takes the events out of the kernel's queue, which would otherwise overflow.
+            self.writes();
             let now = self.look().await;
             if now != self.files {
                 break now;
@@ -61,10 +118,18 @@ impl FileWatcher {
         }
     }
 
+    /// On another thread, for the same reason as [`Self::look`].
+    fn follow_writers(&self) {
+        if let Some(writers) = self.writers.clone() {
+            let files = self.files.clone();
+            spawn_blocking(move || writers.follow(files.watched_paths()));
+        }
+    }
+
     /// On another thread, since a dead mount would hang this one, and SIGTERM with it.
     async fn look(&self) -> Files {
         let files = self.files.clone();
-        let now = tokio::task::spawn_blocking(move || files.current()).await;
+        let now = spawn_blocking(move || files.current()).await;
         now.unwrap_or_else(|_| self.files.clone())
     }
 }

@@ -12,6 +12,7 @@ use crate::files::Files;
 use crate::node::{AddrSet, Choice, Netlink, net_text};
 use crate::pki::Certificate;
 use crate::text::Escaped;
+use crate::vips::Vip;
 
 pub(super) fn check(config: ConfigArg) -> Exit {
     let installed = Config::INSTALLED;
@@ -27,8 +28,8 @@ pub(super) fn check(config: ConfigArg) -> Exit {
 }
 
 async fn report(config: &Config) -> Exit {
-    if let Some(gap) = config.unreadable.iter().find(|gap| gap.suspect) {
-        return fail(Exit::Usage, &gap.problem);
+    if let Some(file) = config.unreadable.iter().find(|file| file.may_be_typo) {
+        return fail(Exit::Usage, &file.problem);
     }
     config.all_warnings().for_each(warn);
     let choice = match Netlink::connect() {
@@ -75,8 +76,9 @@ fn resolved(config: &Config, choice: &Choice) -> Value {
         "config": config.origin.to_string(),
         "source": map! { "pinned": texts(choice.pins.iter()), "why": &choice.why },
         "vips": nets(&config.vips),
+        "vip_origins": vip_origins(config),
         "etcd": map! {
-            "settings": etcd.path.as_ref().map(|path| path.display().to_string()),
+            "settings": etcd.settings_origin(),
             "peer_urls": texts(&etcd.settings.advertise_peer_urls),
             "peer_cert": certificate(etcd.settings.peer.dial_cert(), etcd.dial_cert.as_ref()),
             "server_cert": certificate(etcd.settings.client.cert.as_deref(), etcd.server_cert.as_ref()),
@@ -96,6 +98,12 @@ fn resolved(config: &Config, choice: &Choice) -> Value {
             "dead_peer": span(timeouts.dead_peer),
         },
     }
+}
+
+/// Null where there are none.
+fn vip_origins(config: &Config) -> Option<Vec<Value>> {
+    let shown = |vip: &Vip| map! { "vip": net_text(&vip.addresses), "from": vip.source() };
+    Some(config.vip_origins.iter().map(shown).collect()).filter(|all: &Vec<_>| !all.is_empty())
 }
 
 fn listener(listener: &Listener) -> Value {

@@ -1,11 +1,13 @@
 //! Faults that only show when the listeners are seen together.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 
-use super::listener::key_of;
-use super::load::Loader;
-use super::{ConfigError, Kind, Listener, Mode, Outbound};
+use super::addresses::{is_local, overlap};
+use super::error::ConfigError;
+use super::listener_loader::key_of;
+use super::loader::Loader;
+use super::model::{Kind, Listener, Mode, Outbound};
 use crate::node::AddrSet;
 
 pub(super) fn check(
@@ -61,14 +63,6 @@ pub(super) fn check(
     Ok(())
 }
 
-/// Whether two listen addresses cannot both be bound. The families are apart: `[::]` gives up
-/// IPv4 where another listener has it.
-pub(super) fn overlap(a: SocketAddr, b: SocketAddr) -> bool {
-    a.port() == b.port()
-        && a.is_ipv4() == b.is_ipv4()
-        && (a.ip() == b.ip() || a.ip().is_unspecified() || b.ip().is_unspecified())
-}
-
 /// Follows upstreams from listener to listener.
 fn loops(start: &Arc<Listener>, listeners: &[Arc<Listener>], vips: &AddrSet) -> bool {
     let next = |from: &&Arc<Listener>| {
@@ -83,13 +77,4 @@ fn reaches(dialled: SocketAddr, listen: SocketAddr, vips: &AddrSet) -> bool {
     dialled.port() == listen.port()
         && (dialled.ip() == listen.ip()
             || (wildcard && (vips.contains(dialled.ip()) || is_local(dialled.ip()))))
-}
-
-pub(super) fn is_local(address: IpAddr) -> bool {
-    let assigned = nix::ifaddrs::getifaddrs().into_iter().flatten().filter_map(|at| at.address);
-    address.is_loopback()
-        || assigned.into_iter().any(|at| match address {
-            IpAddr::V4(address) => at.as_sockaddr_in().is_some_and(|at| at.ip() == address),
-            IpAddr::V6(address) => at.as_sockaddr_in6().is_some_and(|at| at.ip() == address),
-        })
 }

@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use schemars::JsonSchema;
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Deserializer};
 
-use super::CheckName;
+use super::model::{CheckName, Mode, RecordSink};
 use super::scalar::{Count, Endpoint, EtcdUrl, ListenerName, Net, Port, SniPattern, Source, Span};
 
 /// The JSON Schema of the config file.
@@ -25,6 +25,8 @@ pub(super) struct File {
     pub(super) source: Option<Source>,
     /// Addresses that move between nodes. They are never pinned.
     pub(super) vips: Option<Vec<Net>>,
+    /// Whether keepalived's and kube-vip's files are read for more VIPs. Default: true.
+    pub(super) find_vips: Option<bool>,
     /// How the local etcd is set up.
     pub(super) etcd: Option<Etcd>,
     /// Pins etcd's own dials to its peers. Off when absent; on when bare.
@@ -46,7 +48,7 @@ pub(super) struct File {
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "keys such as `settings` and `peer_urls`")]
 pub(super) struct Etcd {
-    /// etcd's pod manifest, its YAML config, or an ETCD_* environment file.
+    /// `auto`, or etcd's pod manifest, YAML config, systemd unit or ETCD_* environment file.
     #[serde(default, deserialize_with = "present")]
     pub(super) settings: Option<PathBuf>,
     /// This member's advertised peer URLs.
@@ -62,7 +64,7 @@ pub(super) struct Etcd {
     pub(super) peer_client_cert: Option<PathBuf>,
     pub(super) peer_client_key: Option<PathBuf>,
     pub(super) peer_ca: Option<PathBuf>,
-    /// `--peer-crl-file`.
+    /// `--peer-crl-file`, or `none`.
     #[serde(default, deserialize_with = "present")]
     pub(super) peer_crl: Option<PathBuf>,
     /// `--peer-cert-allowed-cn`.
@@ -71,7 +73,7 @@ pub(super) struct Etcd {
     pub(super) peer_allowed_hostnames: Option<Vec<String>>,
     /// `--cert-file`.
     pub(super) server_cert: Option<PathBuf>,
-    /// `--client-crl-file`.
+    /// `--client-crl-file`, or `none`.
     #[serde(default, deserialize_with = "present")]
     pub(super) client_crl: Option<PathBuf>,
     /// `--client-cert-allowed-hostname`.
@@ -114,16 +116,6 @@ pub(super) struct Inbound {
     pub(super) peer_ports: Option<Vec<Port>>,
     /// Default: the ports that etcd listens on for clients, else 2379.
     pub(super) client_ports: Option<Vec<Port>>,
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum Mode {
-    /// A routing rule gives peer dials their source. Needs NET_ADMIN.
-    #[default]
-    Route,
-    /// An HTTP CONNECT proxy for etcd's HTTPS_PROXY. Needs no privilege.
-    Tunnel,
 }
 
 #[derive(Debug, Deserialize, JsonSchema)]
@@ -206,18 +198,12 @@ pub(super) struct Admin {
 }
 
 #[derive(Debug, Default, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields, expecting = "`{to: stdout}` or `{to: none}`")]
+#[serde(deny_unknown_fields, expecting = "keys such as `to`, as in `{to: none}`")]
 pub(super) struct Records {
     /// Default: stdout.
     pub(super) to: Option<RecordSink>,
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum RecordSink {
-    #[default]
-    Stdout,
-    None,
+    /// Whether the kernel's notice of each closed TCP socket is listened for. Default: true.
+    pub(super) socket_events: Option<bool>,
 }
 
 #[derive(Debug, Default, Deserialize, JsonSchema)]

@@ -50,9 +50,10 @@ impl<'de> Visitor<'de> for Seek<'_> {
     fn visit_map<A: de::MapAccess<'de>>(self, mut entries: A) -> Result<(), A::Error> {
         let (step, rest) = self.0.split_first().ok_or_else(|| de::Error::custom(FOUND))?;
         while let Some(matches) = entries.next_key_seed(Key { step, last: rest.is_empty() })? {
-            match matches {
-                true => entries.next_value_seed(Seek(rest))?,
-                false => drop(entries.next_value::<IgnoredAny>()?),
+            if matches {
+                entries.next_value_seed(Seek(rest))?;
+            } else {
+                entries.next_value::<IgnoredAny>()?;
             }
         }
         Ok(())

@@ -160,10 +160,10 @@ impl Source {
                 IpAddr::V6(address) => pins.v6 = Some(address),
             }
         }
-        match !addresses.is_empty() && pins.iter().count() == addresses.len() {
-            true => Ok(Self(SourcePolicy::Addresses(pins))),
-            false => Err(E::custom("list one address, or one IPv4 and one IPv6 address")),
+        if addresses.is_empty() || pins.iter().count() != addresses.len() {
+            return Err(E::custom("list one address, or one IPv4 and one IPv6 address"));
         }
+        Ok(Self(SourcePolicy::Addresses(pins)))
     }
 }
 

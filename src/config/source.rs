@@ -2,8 +2,9 @@
 
 use std::net::IpAddr;
 
-use super::load::Loader;
-use super::{ConfigError, Etcd, Mode, Outbound};
+use super::error::ConfigError;
+use super::loader::Loader;
+use super::model::{Etcd, Mode, Outbound};
 use crate::node::{AddrSet, SourcePolicy};
 
 pub(super) fn check(

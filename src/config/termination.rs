@@ -5,14 +5,18 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::listener::Entry;
-use super::load::set;
-use super::{Callers, ConfigError, Termination, file, rules};
+use super::addresses::address_set;
+use super::error::ConfigError;
+use super::file;
+use super::listener_loader::ListenerLoader;
+use super::model::{Callers, Termination};
+use super::rules::{self, Rule};
 use crate::etcd::{TlsSettings, Url};
 use crate::node::{AddrSet, net_text};
 use crate::pki::{Crl, Host, Identity, Trust};
+use crate::text::{self, Escaped};
 
-impl Entry<'_, '_> {
+impl ListenerLoader<'_, '_> {
     pub(super) fn terminate(
         &mut self,
         written: file::Terminate,
@@ -81,7 +85,7 @@ impl Entry<'_, '_> {
         listen: SocketAddr,
         vips: &AddrSet,
     ) -> Result<Termination, ConfigError> {
-        let admit_from = set(written.admit_from).unwrap_or_default();
+        let admit_from = address_set(written.admit_from).unwrap_or_default();
         for net in admit_from.nets() {
             if net.prefix_len() == 0 {
                 let cause = format!("{net} would switch the SAN check off; list the NAT gateways");
@@ -124,7 +128,12 @@ impl Entry<'_, '_> {
         upstream_hosts: Vec<Host>,
         callers: Callers,
     ) -> Result<Termination, ConfigError> {
-        self.warn_of_doubtful_rules(key, &callers);
+        let unknown_rules = self.unknown_rules(key, &callers);
+        if self.etcd.settings.tls_versions.cross() {
+            let cause = "the least TLS version is 1.3 and the greatest 1.2, so only 1.3 is accepted; \
+                         see etcd's --tls-*-version and the keys `etcd.tls_*_version`";
+            self.warn(key, cause.to_owned());
+        }
         let crl = rules.crl.as_deref().map(|path| Crl::load(path, self.loader.files));
         Ok(Termination {
             crl: crl.transpose().map_err(|error| self.error(key, error))?,
@@ -136,29 +145,45 @@ impl Entry<'_, '_> {
             certificates,
             upstream_hosts,
             callers,
+            unknown_rules,
         })
     }
 
-    fn warn_of_doubtful_rules(&mut self, key: &str, callers: &Callers) {
-        let settings = &self.etcd.settings;
-        // With no `etcd.settings`, a `terminate` listener is not meant to have any but its own.
-        let is_meant = self.etcd.path.is_some() || matches!(callers, Callers::Peers { .. });
-        if !self.etcd.was_read && is_meant {
-            let keys = crate::text::list(rules::of(callers).map(|rule| format!("`{}`", rule.key)));
+    /// Why the listener must stay closed: it could let in someone whom etcd would refuse.
+    fn unknown_rules(&mut self, key: &str, callers: &Callers) -> Option<String> {
+        let etcd = self.etcd;
+        let settings = &etcd.settings;
+        let not_written = |rule: &&Rule| !etcd.written_rules.contains(&rule.flag);
+        let mut unknown: Vec<&Rule> = rules::of(callers).filter(not_written).collect();
+        if unknown.is_empty() {
+            return None;
+        }
+        let cause = if etcd.path.is_none() && !etcd.is_auto {
+            // The operator has chosen to give the rules here, perhaps for an etcd on another node.
+            let keys = text::list(unknown.iter().map(|rule| format!("`{}`", rule.key)));
             let cause = format!(
-                "etcd's settings could not be read, so its CRL and allow-lists are unknown; only \
-                 these keys are enforced: {keys}"
+                "with no `etcd.settings`, etcd's CRL and other TLS rules are unknown and not \
+                 enforced; set `etcd.settings: auto`, or {keys}"
             );
             self.warn(key, cause);
-        }
-        for rule in rules::of(callers).filter(|rule| rule.is_among(&settings.unresolved)) {
-            self.warn(key, format!("{}. Until then it is not enforced", rule.why_unknown()));
-        }
-        if settings.tls_versions.cross() {
-            let cause = "the least TLS version is 1.3 and the greatest 1.2, so only 1.3 is accepted; \
-                         see etcd's --tls-*-version and the keys `etcd.tls_*_version`";
-            self.warn(key, cause.to_owned());
-        }
+            return None;
+        } else if !etcd.was_read {
+            "etcd's settings could not be read".to_owned()
+        } else if !settings.opaque.is_empty() {
+            let parts = text::list(settings.opaque.iter().map(|part| Escaped(part)));
+            format!("a part of etcd's settings could not be read ({parts})")
+        } else {
+            unknown.retain(|rule| rule.is_among(&settings.unresolved));
+            let flags = text::list(unknown.iter().map(|rule| format!("--{}", rule.flag)));
+            format!("cannot work out the value of etcd's {flags}")
+        };
+        let keys = unknown.iter().map(|rule| format!("`{}` ({})", rule.key, rule.values));
+        let keys = text::list(keys);
+        (!unknown.is_empty()).then(|| {
+            format!(
+                "{cause}, so it could let in someone whom etcd refuses. Correct that, or set {keys}"
+            )
+        })
     }
 
     /// An etcd on loopback is this node's, so the hosts that it advertises identify it too.

@@ -1,5 +1,6 @@
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -174,7 +175,7 @@ fn settings_may_arrive_late_but_may_not_go_missing() {
         (Config::parse("etcd: {settings: etcd.env}", &origin, &mut files).unwrap(), files)
     };
     let before = load();
-    assert!(before.0.unreadable[0].suspect);
+    assert!(before.0.unreadable[0].may_be_typo);
     fs::write(dir.path().join("etcd.env"), "ETCD_NAME=a\n").unwrap();
     let present = load();
     assert_eq!(present.0.may_follow(&before.0, &before.1), Ok(()));

@@ -1,5 +1,6 @@
 //! What etcd does and how it is set up: its SAN rule, its settings and its members.
 
+mod discover;
 pub(crate) mod members;
 mod process;
 mod proxy;
@@ -8,6 +9,7 @@ pub(crate) mod san;
 pub(crate) mod settings;
 mod url;
 
+pub(crate) use discover::{Discovered, SettingsSource, discover};
 pub(crate) use process::Process;
 pub(crate) use proxy::ProxyVariables;
 pub(crate) use resolver::{LastKnown, Resolver};

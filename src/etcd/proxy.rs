@@ -1,16 +1,16 @@
 //! Which HTTP proxy etcd's environment sends a dial to, by the rules of Go's `httpproxy` package.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use ipnet::IpNet;
 
-use super::Url;
-use super::settings::Variables;
+use super::url::Url;
 use crate::pki::Host;
 
 /// The proxy variables of an environment, such as `Settings::environment`.
 #[derive(Clone, Copy)]
-pub(crate) struct ProxyVariables<'a>(pub(crate) &'a Variables);
+pub(crate) struct ProxyVariables<'a>(pub(crate) &'a BTreeMap<String, String>);
 
 impl<'a> ProxyVariables<'a> {
     /// Whether Go reads a variable of this name.

@@ -77,10 +77,9 @@ pub(crate) async fn rule(sans: &Sans, source: IpAddr, names: &impl Names) -> Rul
 /// Unlike a client's check, this one is case-sensitive and its wildcard spans any depth.
 fn reverse_matches(sans: &Sans, name: &str) -> bool {
     let name = name.strip_suffix('.').unwrap_or(name);
-    sans.dns.iter().any(|san| match san.starts_with("*.") {
-        true => name.ends_with(&san[1..]),
-        false => san == name,
-    })
+    sans.dns
+        .iter()
+        .any(|san| if san.starts_with("*.") { name.ends_with(&san[1..]) } else { san == name })
 }
 
 #[cfg(test)]

@@ -24,6 +24,22 @@ impl Url {
         self.host.ip().map(|address| SocketAddr::new(address, self.port))
     }
 
+    /// Where it binds as a listen URL. etcd takes only addresses and `localhost` there.
+    pub(crate) fn bound_address(&self) -> Option<SocketAddr> {
+        match &self.host {
+            Host::Name(_) if self.host.is_loopback() => Some(([127, 0, 0, 1], self.port).into()),
+            _ => self.socket_addr(),
+        }
+    }
+
+    /// As a listen URL. Go listens on both families for either unspecified address.
+    pub(crate) fn listens_on(&self, address: SocketAddr) -> bool {
+        self.bound_address().is_some_and(|bound| {
+            bound.port() == address.port()
+                && (bound.ip().is_unspecified() || bound.ip() == address.ip())
+        })
+    }
+
     /// `HOST:PORT`, as in a CONNECT request.
     pub(crate) fn parse_authority(text: &str) -> Option<(Host, u16)> {
         let (host, port) = text.rsplit_once(':')?;

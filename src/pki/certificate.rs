@@ -9,11 +9,15 @@ use std::time::{Duration, SystemTime};
 use aws_lc_rs::digest::{SHA256, digest};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
+use x509_parser::asn1_rs::{Any, Tag};
 use x509_parser::prelude::{ASN1Time, FromDer, GeneralName, X509Certificate};
 
-use super::{PkiError, Sans};
+use super::error::PkiError;
+use super::sans::Sans;
 use crate::files::Files;
 use crate::text::hex;
+
+const PEM_START: &[u8] = b"-----BEGIN CERTIFICATE-----";
 
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Certificate {
@@ -39,37 +43,75 @@ pub(crate) enum Usage {
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Serial(Vec<u8>);
 
+/// What to do about one bad block among several. A chain or a CA bundle that sourcepin itself uses
+/// must be whole, or a reload would take up a half-written one.
+#[derive(Clone, Copy, PartialEq)]
+enum Damage {
+    Refuse,
+    PassOver,
+}
+
 impl Certificate {
     /// Every certificate in a PEM file, in order. There is at least one.
     pub(crate) fn load_all(path: &Path, files: &mut Files) -> Result<Vec<Self>, PkiError> {
+        Self::load_with(path, Damage::Refuse, files)
+    }
+
+    /// The certificates that etcd would take from a PEM file. There is at least one.
+    pub(crate) fn load_as_etcd(path: &Path, files: &mut Files) -> Result<Vec<Self>, PkiError> {
+        Self::load_with(path, Damage::PassOver, files)
+    }
+
+    fn load_with(path: &Path, damage: Damage, files: &mut Files) -> Result<Vec<Self>, PkiError> {
         let bytes = files.read(path)?;
-        let pem = without_bom(&bytes);
-        let damaged = || PkiError::invalid(path, "a certificate in it is damaged or half-written");
-        let all = CertificateDer::pem_slice_iter(pem)
-            .map(|der| der.ok().and_then(|der| Self::parse(&der)).ok_or_else(damaged))
-            .collect::<Result<Vec<_>, _>>()?;
-        match all.is_empty() {
-            true => Err(PkiError::invalid(path, "it holds no PEM certificate")),
-            false => Ok(all),
+        // Each block is decoded on its own, and a damaged one is passed over, as Go does.
+        let starts: Vec<usize> = memchr::memmem::find_iter(&bytes, PEM_START).collect();
+        let ends = starts.iter().copied().skip(1).chain([bytes.len()]);
+        let blocks =
+            starts.iter().zip(ends).map(|(start, end)| &bytes[start + PEM_START.len()..end]);
+        let all: Vec<Self> = blocks.filter_map(Self::from_pem_body).collect();
+        if starts.is_empty() {
+            Err(PkiError::invalid(path, "it holds no PEM certificate"))
+        } else if all.is_empty() || (all.len() < starts.len() && damage == Damage::Refuse) {
+            Err(PkiError::invalid(path, "a certificate in it is damaged or half-written"))
+        } else {
+            Ok(all)
         }
+    }
+
+    /// Go allows `Name: value` headers before the base64, and spaces after any line.
+    fn from_pem_body(body: &[u8]) -> Option<Self> {
+        let lines = body.split(|byte| *byte == b'\n').map(<[u8]>::trim_ascii);
+        let lines = [PEM_START].into_iter().chain(lines.filter(|line| !line.contains(&b':')));
+        Self::parse(&CertificateDer::from_pem_slice(&lines.collect::<Vec<_>>().join(&b'\n')).ok()?)
     }
 
     /// The first certificate in a PEM file.
     pub(crate) fn load(path: &Path, files: &mut Files) -> Result<Self, PkiError> {
-        Ok(Self::load_all(path, files)?.swap_remove(0))
+        Ok(Self::load_as_etcd(path, files)?.swap_remove(0))
     }
 
     pub(crate) fn parse(der: &[u8]) -> Option<Self> {
         let x509 = x509(der)?;
         let usages = x509.extended_key_usage().ok()?.map(|extension| extension.value);
         // Go keeps the last of several CNs, and it must be the same user here as there.
-        let cn = match x509.subject().iter_common_name().last() {
-            Some(cn) => cn.as_str().ok()?.to_owned(),
-            None => String::new(),
-        };
+        let cn = x509.subject().iter_common_name().last().map(|cn| name_text(cn.attr_value()));
+        // To Go, an empty list is the same as none.
+        let usages = usages.filter(|it| {
+            let known = [
+                it.any,
+                it.server_auth,
+                it.client_auth,
+                it.code_signing,
+                it.email_protection,
+                it.time_stamping,
+                it.ocsp_signing,
+            ];
+            known.contains(&true) || !it.other.is_empty()
+        });
         Some(Self {
             der: CertificateDer::from(der.to_vec()),
-            cn,
+            cn: cn.unwrap_or_default(),
             serial: Serial::new(x509.raw_serial()),
             sans: Arc::new(sans(&x509)?),
             not_before: system_time(x509.validity().not_before),
@@ -121,6 +163,17 @@ pub(super) fn without_bom(bytes: &[u8]) -> &[u8] {
     bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes)
 }
 
+/// A BMPString is UTF-16. A T61String that is not UTF-8 is Latin-1 in practice.
+fn name_text(value: &Any<'_>) -> String {
+    if value.tag() == Tag::BmpString {
+        let units: Vec<u16> =
+            value.data.as_chunks().0.iter().copied().map(u16::from_be_bytes).collect();
+        return String::from_utf16_lossy(units.strip_suffix(&[0]).unwrap_or(&units));
+    }
+    let latin_1 = |_| value.data.iter().copied().map(char::from).collect();
+    str::from_utf8(value.data).map_or_else(latin_1, str::to_owned)
+}
+
 /// Fails on a name that it cannot read: dropping one could leave none, which etcd's rule accepts.
 fn sans(x509: &X509Certificate<'_>) -> Option<Sans> {
     let mut sans = Sans::default();
@@ -133,7 +186,8 @@ fn sans(x509: &X509Certificate<'_>) -> Option<Sans> {
                 let address = v4.or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from));
                 sans.ips.push(address.ok()?.to_canonical());
             }
-            GeneralName::Invalid(..) => return None,
+            // The tags of a DNS name and of an address. Go does not look into the other kinds.
+            GeneralName::Invalid(Tag(2 | 7), _) => return None,
             _ => {}
         }
     }

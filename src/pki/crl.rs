@@ -7,8 +7,8 @@ use rustls::pki_types::CertificateRevocationListDer;
 use rustls::pki_types::pem::PemObject;
 use x509_parser::prelude::{CertificateRevocationList, FromDer};
 
-use super::certificate::{Serial, without_bom};
-use super::{Certificate, PkiError};
+use super::certificate::{Certificate, Serial, without_bom};
+use super::error::PkiError;
 use crate::files::Files;
 
 const MAX_CRL: u64 = 16 << 20;

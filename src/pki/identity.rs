@@ -9,8 +9,8 @@ use rustls::pki_types::PrivateKeyDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::sign::CertifiedKey;
 
-use super::certificate::{without_bom, x509};
-use super::{Certificate, PkiError};
+use super::certificate::{Certificate, without_bom, x509};
+use super::error::PkiError;
 use crate::files::Files;
 
 #[derive(Clone)]

@@ -1,1 +1,11 @@
-//! The VIPs that keepalived and kube-vip are configured to add.
+//! The VIPs that keepalived and kube-vip are set to add, read from their own configuration.
+
+mod find;
+mod keepalived;
+mod kube_vip;
+mod vip;
+
+pub(crate) use find::{find, find_with_manifests};
+pub(crate) use keepalived::Keepalived;
+pub(crate) use kube_vip::from_variables as kube_vip;
+pub(crate) use vip::{Found, Vip};

@@ -78,7 +78,7 @@ fn a_typo_in_one_of_etcd_s_rules_does_not_lift_it() {
 
         // The advice ends the refusal, and the warning with it.
         let check = |config| Sourcepin::once(&rig.node, "check", config);
-        assert!(check(rig.terminate_config()).stderr.contains("it is not enforced"));
+        assert!(check(rig.terminate_config()).stderr.contains("refuses connections"));
         let config = rig.terminate_config().replace("etcd: {", "etcd: {tls_max_version: TLS1.2, ");
         let checked = check(config);
         assert_eq!(checked.stderr, "");

@@ -185,8 +185,8 @@ fn static_pod(found: &Found, program: &str, survey: &mut Survey) -> Result<Launc
             Err(error) if error.cause.kind() == ErrorKind::NotFound => {}
             Err(error) => return Err(Some(error.to_string())),
             Ok(text) => {
-                let launch = pod::launch(&text, program)
-                    .and_then(|it| it.ok_or("it is no pod manifest".to_owned()));
+                let launch = pod::launch(&text, program).map_err(|error| error.to_string());
+                let launch = launch.and_then(|it| it.ok_or("it is no pod manifest".to_owned()));
                 return launch.map_err(|cause| Some(format!("{}: {cause}", path.display())));
             }
         }

@@ -20,6 +20,7 @@ use crate::files::Files;
 use crate::pki::Host;
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
+const WATCH_PERIOD: Duration = Duration::from_secs(30);
 const MAX_IN_FLIGHT: usize = 128;
 
 /// Touches no file once it is made.
@@ -56,6 +57,25 @@ impl Resolver {
             Host::Ip(address) => vec![*address],
             Host::Name(name) => self.forward(name).await,
         }
+    }
+
+    /// For code that loads files and is not async. `files` then watches the answer.
+    pub(crate) fn watch_name(name: &str, files: &mut Files) -> Vec<IpAddr> {
+        let name = name.to_owned();
+        let answer = files.probe(WATCH_PERIOD, move || {
+            let resolve = || {
+                let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+                let resolver = Self::from_system(&mut Files::default());
+                Some(runtime.ok()?.block_on(resolver.forward(&name)))
+            };
+            // On a thread of its own, since the caller's may already be running a runtime.
+            let mut addresses = std::thread::scope(|scope| {
+                std::thread::Builder::new().spawn_scoped(scope, resolve).ok()?.join().ok()?
+            })?;
+            addresses.sort();
+            (!addresses.is_empty()).then(|| addresses.iter().map(IpAddr::to_string).collect())
+        });
+        answer.iter().filter_map(|address| address.parse().ok()).collect()
     }
 
     fn client(&self) -> Option<&TokioResolver> {

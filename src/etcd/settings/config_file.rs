@@ -2,7 +2,9 @@
 
 use serde_yaml::Value;
 
-use super::{Flags, UNKNOWN};
+use super::error::FormatError;
+use super::flags::Flags;
+use super::variables::UNKNOWN;
 
 /// The keys that etcd reads at the top level. It ignores TLS keys there, and so does this.
 const TOP_LEVEL: [&str; 14] = [
@@ -22,27 +24,24 @@ const TOP_LEVEL: [&str; 14] = [
     "enable-grpc-gateway",
 ];
 
-pub(super) fn parse(text: &str) -> Result<Flags, String> {
+pub(super) fn parse(text: &str) -> Result<Flags, FormatError> {
     let mut flags = Flags::default();
     let documents = documents(text)?;
     for (key, value) in documents.first().into_iter().flat_map(entries) {
         match &*key {
             "peer-transport-security" => add_security(&mut flags, value, "peer-", "peer-"),
             "client-transport-security" => add_security(&mut flags, value, "", "client-"),
+            "peertlsinfo" => add_tls_info(&mut flags, value, "peer"),
+            "clienttlsinfo" => add_tls_info(&mut flags, value, "client"),
             key if TOP_LEVEL.contains(&key) => flags.set(key, Some(as_text(value))),
             _ => {}
         }
     }
-    match flags == Flags::default() {
-        true => Err("it holds no etcd settings; expected a pod manifest, etcd's YAML config, \
-                     an ETCD_* file or a systemd unit"
-            .to_owned()),
-        false => Ok(flags),
-    }
+    if flags == Flags::default() { Err(FormatError::NoSettings) } else { Ok(flags) }
 }
 
 /// The documents that are not empty, with `<<` merges applied.
-pub(super) fn documents(text: &str) -> Result<Vec<Value>, String> {
+pub(super) fn documents(text: &str) -> Result<Vec<Value>, FormatError> {
     let load = || {
         crate::yaml::vet(text)?;
         let mut documents = Vec::new();
@@ -53,7 +52,7 @@ pub(super) fn documents(text: &str) -> Result<Vec<Value>, String> {
         }
         Ok(documents)
     };
-    load().map_err(|error: serde_yaml::Error| format!("it is not valid YAML: {error}"))
+    load().map_err(FormatError::Yaml)
 }
 
 /// A value as a flag would have it.
@@ -74,9 +73,24 @@ fn add_security(flags: &mut Flags, section: &Value, prefix: &str, later: &str) {
             "allowed-cn" | "allowed-hostname" => format!("{later}cert-{key}"),
             _ => format!("{prefix}{key}"),
         };
-        if !TOP_LEVEL.contains(&&*name) && name != "config-file" {
+        if !TOP_LEVEL.contains(&&*name) && name != "config-file" && !as_text(value).is_empty() {
             flags.set(&name, Some(as_text(value)));
         }
+    }
+}
+
+/// etcd also fills these Go structs by their field names, which is the only way to give it a CRL
+/// in this format.
+fn add_tls_info(flags: &mut Flags, section: &Value, side: &str) {
+    for (key, value) in entries(section) {
+        let name = match &*key {
+            "crlfile" => "crl-file",
+            "allowedcn" | "allowedcns" => "cert-allowed-cn",
+            "allowedhostname" | "allowedhostnames" => "cert-allowed-hostname",
+            "skipclientsanverify" => "skip-client-san-verification",
+            _ => continue,
+        };
+        flags.set(&format!("{side}-{name}"), Some(as_text(value)));
     }
 }
 

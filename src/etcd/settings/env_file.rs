@@ -1,10 +1,15 @@
-//! Files of `NAME=value` lines: kubespray's `/etc/etcd.env`, `/etc/default/etcd`, a systemd unit.
+//! A file of `NAME=value` lines that is named on its own, such as kubespray's `/etc/etcd.env`.
+//!
+//! systemd, a shell or Docker may be its reader, so the forms of all three are taken. A line that
+//! they would read differently, and that could hide a flag, is marked as opaque.
 
 use std::path::Path;
 
-use super::pod::Mounts;
-use super::{Launch, SettingsError, UNKNOWN, invalid, shell};
-use crate::files::Files;
+use super::error::FormatError;
+use super::launch::Launch;
+use super::mounts::Mounts;
+use super::shell;
+use super::variables::{UNKNOWN, is_name};
 
 /// Variables that distributions' units put on etcd's command line.
 const ARGUMENT_VARIABLES: [&str; 2] = ["ETCD_OPTS", "DAEMON_ARGS"];
@@ -15,129 +20,101 @@ const MAX_VARIABLES: usize = 1000;
 /// Decides by the first line that is an assignment or a YAML key.
 pub(super) fn is_one(text: &str) -> bool {
     let is_key = |line: &str| line.contains(": ") || line.ends_with(':') || line.starts_with('{');
-    let mut lines = text.lines().map(str::trim).filter(|line| !line.starts_with(['#', ';']));
+    let mut lines = text.lines().map(str::trim).filter(|line| !is_comment(line));
     let first = lines.find(|line| assignment(line).is_some() || is_key(line));
     first.and_then(assignment).is_some()
 }
 
-pub(super) fn read(text: &str, path: &Path, files: &mut Files) -> Result<Launch, SettingsError> {
+pub(super) fn read(text: &str, path: &Path) -> Result<Launch, FormatError> {
     let mut launch = Launch { mounts: Mounts::beside(path), ..Launch::default() };
-    let (mut command, mut included) = (None, Vec::new());
-    for (name, value) in assignments(text).map_err(invalid(path))? {
-        match &*name {
-            "ExecStart" => command = Some(value),
-            "EnvironmentFile" => included.push(value),
-            "Environment" => {
-                for word in shell::words(&value, &launch.environment) {
-                    let pair = shell::assignment(&word);
-                    launch
-                        .environment
-                        .extend(pair.map(|(name, value)| (name.into(), value.into())));
-                }
+    let mut lines = text.lines().map(str::trim).zip(1..);
+    while let Some((line, number)) = lines.next() {
+        let is_understood = match assignment(line) {
+            Some((name, start)) => {
+                let value = whole_value(start, &mut lines).ok_or(FormatError::OpenQuote(number))?;
+                assign(&mut launch, name, &value)
             }
-            _ => assign(&mut launch, name, &value),
+            None if line.starts_with("ETCD_") => return Err(FormatError::NotAnAssignment(number)),
+            None => is_comment(line) || line.starts_with('[') || line.starts_with("set -a"),
+        };
+        if !is_understood {
+            launch.opaque.push(format!("line {number}"));
         }
     }
-    for name in included {
-        include(&mut launch, &name, files)?;
+    let is_for_etcd =
+        |name: &String| name.starts_with("ETCD_") || ARGUMENT_VARIABLES.contains(&&**name);
+    if !launch.environment.keys().any(is_for_etcd) {
+        return Err(FormatError::NoVariables);
     }
-    match command {
-        Some(command) => add_command(&mut launch, &command),
-        None if launch.environment.keys().any(|name| is_for_etcd(name)) => {
-            for name in ARGUMENT_VARIABLES {
-                let line = launch.environment.get(name).map_or("", String::as_str);
-                launch.add_arguments(&shell::words(line, &launch.environment));
-            }
+    for (name, value) in launch.environment.clone() {
+        if ARGUMENT_VARIABLES.contains(&&*name) {
+            // No second shell reads the value, so `#` and `;` end nothing.
+            let words = shlex::split(&value.replace('#', "\\#"));
+            launch.add_arguments(&words.unwrap_or_else(|| vec![format!("{UNKNOWN}{name}")]));
+        } else if value.trim_start().starts_with("--") {
+            // Only the unit could tell whether these flags are etcd's.
+            launch.opaque.push(format!("${name}"));
         }
-        None => return Err(invalid(path)("it sets no ETCD_* variable".to_owned())),
     }
     Ok(launch)
 }
 
-fn is_for_etcd(name: &str) -> bool {
-    name.starts_with("ETCD_") || ARGUMENT_VARIABLES.contains(&name)
-}
-
-fn add_command(launch: &mut Launch, command: &str) {
-    // systemd's specifiers, such as %H for the host name.
-    let command = command.trim_start_matches(['-', '@', '+', '!']).replace('%', "\0");
-    let words = shell::words(&command, &launch.environment);
-    let script = shell::script_of(&words).unwrap_or(&command);
-    match shell::run(script, "etcd", &mut launch.environment) {
-        Some(arguments) => launch.add_arguments(&arguments),
-        None => launch.opaque.push("ExecStart".to_owned()),
-    }
-}
-
-/// A leading `-` makes the file optional.
-fn include(launch: &mut Launch, name: &str, files: &mut Files) -> Result<(), SettingsError> {
-    let path = name.trim_start_matches('-').replace("%p", "etcd");
-    let path = Path::new(&path);
-    match files.read_text(path) {
-        Ok(text) => {
-            for (name, value) in assignments(&text).map_err(invalid(path))? {
-                assign(launch, name, &value);
-            }
-        }
-        Err(error)
-            if name.starts_with('-') && error.cause.kind() == std::io::ErrorKind::NotFound => {}
-        Err(error) => return Err(error.into()),
-    }
-    Ok(())
-}
-
-fn assign(launch: &mut Launch, name: String, value: &str) {
-    let room = value.len() + MAX_GROWTH;
-    let value = if value.starts_with(['"', '\'']) {
-        shell::words(value, &launch.environment).join(" ")
+/// Returns false if the line may hold more than this one assignment.
+fn assign(launch: &mut Launch, name: &str, written: &str) -> bool {
+    let bare = written.split(" #").next().unwrap_or(written);
+    let bare = bare.split("\t#").next().unwrap_or(bare);
+    let value = if written.starts_with(['"', '\'']) {
+        shell::words(written, &launch.environment).join(" ")
     } else {
         // systemd keeps the spaces and the punctuation of an unquoted value.
-        let bare = value.split(" #").next().unwrap_or(value).split("\t#").next().unwrap_or(value);
         let quoted = format!("\"{}\"", bare.trim_end().replace('"', "\\\""));
         shell::words(&quoted, &launch.environment).concat()
     };
-    let fits = value.len() <= room && launch.environment.len() < MAX_VARIABLES;
-    launch.environment.insert(name, if fits { value } else { UNKNOWN.to_string() });
+    let fits =
+        value.len() <= written.len() + MAX_GROWTH && launch.environment.len() < MAX_VARIABLES;
+    launch.environment.insert(name.to_owned(), if fits { value } else { UNKNOWN.to_string() });
+    let mut later_words = bare.split([' ', '\t', ';', '&']).skip(1);
+    !later_words.any(|word| word.starts_with("ETCD_") && word.contains('='))
 }
 
-/// Names and unexpanded values, with continued lines and quoted line breaks joined.
-fn assignments(text: &str) -> Result<Vec<(String, String)>, String> {
-    let mut found = Vec::new();
-    let mut lines = text.lines().map(str::trim).zip(1..);
-    while let Some((line, number)) = lines.next() {
-        let Some((name, value)) = assignment(line) else {
-            if line.starts_with("ETCD_") {
-                return Err(format!("line {number} is not NAME=value"));
-            }
-            continue;
-        };
-        let mut value = value.to_owned();
-        let quote = value.chars().next().filter(|c| ['"', '\''].contains(c));
-        let mut open = quote.filter(|quote| !value[1..].contains(*quote));
-        while open.is_some() || value.ends_with('\\') {
-            let Some((next, _)) = lines.next() else {
-                match open {
-                    Some(_) => return Err(format!("the quote on line {number} is never closed")),
-                    None => break,
-                }
-            };
-            if value.ends_with('\\') {
-                value.pop();
-            }
-            if name == "ExecStart" || open.is_some() {
-                value.push(' ');
-            }
-            value += next;
-            open = open.filter(|quote| !next.contains(*quote));
+/// `start` with the lines that a backslash or an open quote joins to it. `None` if a quote is
+/// never closed.
+fn whole_value<'a>(
+    start: &str,
+    lines: &mut impl Iterator<Item = (&'a str, usize)>,
+) -> Option<String> {
+    let mut value = start.to_owned();
+    let quote = start.chars().next().filter(|c| ['"', '\''].contains(c));
+    let mut open = quote.filter(|quote| !closes(&start[1..], *quote));
+    while open.is_some() || value.ends_with('\\') {
+        let Some((next, _)) = lines.next() else { return open.is_none().then_some(value) };
+        if value.ends_with('\\') {
+            value.pop();
         }
-        found.push((name.to_owned(), value));
+        if open.is_some() {
+            value.push(' ');
+        }
+        value += next;
+        open = open.filter(|quote| !closes(next, *quote));
     }
-    Ok(found)
+    Some(value)
+}
+
+fn closes(text: &str, quote: char) -> bool {
+    if quote == '"' {
+        text.replace("\\\\", "").replace("\\\"", "").contains(quote)
+    } else {
+        text.contains(quote)
+    }
+}
+
+fn is_comment(line: &str) -> bool {
+    line.is_empty() || line.starts_with(['#', ';'])
 }
 
 fn assignment(line: &str) -> Option<(&str, &str)> {
-    let (name, value) = line.strip_prefix("export ").unwrap_or(line).split_once('=')?;
+    let exported = line.strip_prefix("export").filter(|rest| rest.starts_with([' ', '\t']));
+    let (name, value) = exported.unwrap_or(line).split_once('=')?;
     let name = name.trim();
-    let is_name = !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-    is_name.then_some((name, value.trim_start()))
+    (!name.is_empty() && name.chars().all(is_name)).then_some((name, value.trim_start()))
 }

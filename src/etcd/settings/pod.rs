@@ -1,22 +1,18 @@
 //! How a pod manifest starts a program: its arguments, its environment and its view of the files.
 
-use std::path::{Component, Path, PathBuf};
+use std::path::Path;
 
 use serde_yaml::Value;
 
 use super::config_file::{as_text, documents};
-use super::{Launch, UNKNOWN, Variables, shell};
-
-/// HandshakeLimiter the paths that a program sees into the host's.
-#[derive(Debug, Default)]
-pub(crate) struct Mounts {
-    working_dir: PathBuf,
-    /// A volume that is no `hostPath` has no place on the host.
-    points: Vec<(PathBuf, Option<PathBuf>)>,
-}
+use super::error::FormatError;
+use super::launch::Launch;
+use super::mounts::Mounts;
+use super::shell::{self, Invocation};
+use super::variables::{MAX_EXPANDED, UNKNOWN, Variables};
 
 /// How the manifest starts `program`, or `None` if the YAML is no manifest.
-pub(crate) fn launch(text: &str, program: &str) -> Result<Option<Launch>, String> {
+pub(crate) fn launch(text: &str, program: &str) -> Result<Option<Launch>, FormatError> {
     let documents = documents(text)?;
     let specs = documents.iter().flat_map(|it| [&it["spec"], &it["spec"]["template"]["spec"]]);
     let containers: Vec<(&Value, &Value)> =
@@ -25,20 +21,21 @@ pub(crate) fn launch(text: &str, program: &str) -> Result<Option<Launch>, String
         return Ok(None);
     }
     let named = containers.iter().find(|(_, it)| it["name"] == program);
-    let running = || containers.iter().find(|(_, it)| arguments(it, program).0.is_some());
+    let running = || containers.iter().find(|(_, it)| invocation(it, program).is_some());
     let by_image = || containers.iter().find(|(_, it)| image_name(it) == Some(program));
     let Some((spec, container)) = named.or_else(running).or_else(by_image) else {
-        return Err(format!("no container of this pod runs {program}"));
+        return Err(FormatError::NoContainer(program.to_owned()));
     };
-    let (arguments, environment) = arguments(container, program);
-    let mut launch =
-        Launch { environment, mounts: Mounts::of(spec, container), ..Launch::default() };
-    match arguments {
-        Some(arguments) => launch.add_arguments(&arguments),
+    let mut launch = Launch {
+        environment: environment(container),
+        mounts: mounts(spec, container),
+        ..Launch::default()
+    };
+    let words = command_line(container, &launch.environment);
+    match invocation(container, program) {
+        Some(invocation) => launch.add_invocation(invocation),
         // The image's own entry point.
-        None if items(&container["command"]).next().is_none() => {
-            launch.add_arguments(&command_line(container, &launch.environment));
-        }
+        None if items(&container["command"]).next().is_none() => launch.add_arguments(&words),
         None => launch.opaque.push("command".to_owned()),
     }
     if items(&container["envFrom"]).next().is_some() {
@@ -47,29 +44,34 @@ pub(crate) fn launch(text: &str, program: &str) -> Result<Option<Launch>, String
     Ok(Some(launch))
 }
 
-/// The arguments that `program` gets, if the container is seen to run it, and its environment.
-fn arguments(container: &Value, program: &str) -> (Option<Vec<String>>, Variables) {
+/// `None` if the container is not seen to run `program`.
+fn invocation(container: &Value, program: &str) -> Option<Invocation> {
+    let environment = environment(container);
+    let words = command_line(container, &environment);
+    match shell::script_of(&words) {
+        // What kubelet leaves alone, such as `$(hostname)`, is the shell's.
+        Some(script) => shell::run(&script.replace("\0(", "$("), program, environment),
+        None => shell::invocation(&words, program, &environment),
+    }
+}
+
+fn environment(container: &Value) -> Variables {
     let mut environment = Variables::new();
-    let mut budget = shell::MAX_EXPANDED;
+    let mut budget = MAX_EXPANDED;
     for variable in items(&container["env"]) {
         let name = as_text(&variable["name"]);
-        let value = match variable["valueFrom"].is_null() {
-            true => expand(&as_text(&variable["value"]), &environment, &mut budget),
-            false => format!("{UNKNOWN}{name}"),
+        let value = if variable["valueFrom"].is_null() {
+            expand(&as_text(&variable["value"]), &environment, &mut budget)
+        } else {
+            format!("{UNKNOWN}{name}")
         };
         environment.insert(name, value);
     }
-    let words = command_line(container, &environment);
-    let arguments = match shell::script_of(&words) {
-        // What kubelet leaves alone, such as `$(hostname)`, is the shell's.
-        Some(script) => shell::run(&script.replace("\0(", "$("), program, &mut environment),
-        None => shell::arguments_of(&words, program, &mut environment),
-    };
-    (arguments, environment)
+    environment
 }
 
 fn command_line(container: &Value, environment: &Variables) -> Vec<String> {
-    let mut budget = shell::MAX_EXPANDED;
+    let mut budget = MAX_EXPANDED;
     let words = items(&container["command"]).chain(items(&container["args"]));
     words.map(|word| expand(&as_text(word), environment, &mut budget)).collect()
 }
@@ -107,48 +109,15 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_sequence().into_iter().flatten()
 }
 
-impl Mounts {
-    /// For a program on the host, whose relative paths are taken to start beside `file`.
-    pub(super) fn beside(file: &Path) -> Self {
-        Self { working_dir: file.parent().unwrap_or(file).to_owned(), points: Vec::new() }
+fn mounts(spec: &Value, container: &Value) -> Mounts {
+    let mut mounts = Mounts::within(Path::new(container["workingDir"].as_str().unwrap_or("/")));
+    for mount in items(&container["volumeMounts"]) {
+        let Some(inside) = mount["mountPath"].as_str() else { continue };
+        let volume = items(&spec["volumes"]).find(|volume| volume["name"] == mount["name"]);
+        let host = volume.and_then(|volume| volume["hostPath"]["path"].as_str());
+        let host = host.filter(|_| mount["subPathExpr"].is_null());
+        let below = mount["subPath"].as_str().unwrap_or_default();
+        mounts.add(Path::new(inside), host.map(|host| Path::new(host).join(below)));
     }
-
-    fn of(spec: &Value, container: &Value) -> Self {
-        let point = |mount: &Value| {
-            let volume = items(&spec["volumes"]).find(|volume| volume["name"] == mount["name"]);
-            let host = volume.and_then(|volume| volume["hostPath"]["path"].as_str());
-            let host = host.filter(|_| mount["subPathExpr"].is_null());
-            let below = Path::new(mount["subPath"].as_str().unwrap_or_default());
-            let inside = clean(Path::new(mount["mountPath"].as_str()?));
-            Some((inside, host.map(|host| Path::new(host).join(below))))
-        };
-        Self {
-            working_dir: container["workingDir"].as_str().unwrap_or("/").into(),
-            points: items(&container["volumeMounts"]).filter_map(point).collect(),
-        }
-    }
-
-    /// A path that no volume covers is taken as it stands.
-    pub(crate) fn on_host(&self, path: &str) -> Option<PathBuf> {
-        let path = self.working_dir.join(Some(path).filter(|path| !path.contains(UNKNOWN))?);
-        let inside = clean(&path);
-        let covering = self.points.iter().filter(|(point, _)| inside.starts_with(point));
-        match covering.max_by_key(|(point, _)| point.as_os_str().len()) {
-            Some((point, host)) => {
-                Some(clean(&host.as_ref()?.join(inside.strip_prefix(point).ok()?)))
-            }
-            None => Some(path),
-        }
-    }
-}
-
-/// Without `.`, `..` or a slash at the end.
-fn clean(path: &Path) -> PathBuf {
-    path.components().fold(PathBuf::new(), |mut clean, part| {
-        match part {
-            Component::ParentDir => drop(clean.pop()),
-            part => clean.push(part),
-        }
-        clean
-    })
+    mounts
 }

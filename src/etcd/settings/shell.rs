@@ -1,13 +1,9 @@
 //! Enough of the shell's language to find the arguments that a start-up script gives a program.
 //! Nothing is run: what only running could tell is marked as unknown.
 
-use std::iter::Peekable;
-use std::str::Chars;
-
-use super::{UNKNOWN, Variables};
-
-/// What the references in one text may add to it, so that doubling one cannot exhaust memory.
-pub(super) const MAX_EXPANDED: usize = 1 << 20;
+use super::lexer::Lexer;
+pub(crate) use super::variables::assignment;
+use super::variables::{UNKNOWN, Variables, is_name};
 
 /// Programs that run the rest of their command line.
 const WRAPPERS: [&str; 11] = [
@@ -24,63 +20,118 @@ const WRAPPERS: [&str; 11] = [
     "go-runner",
 ];
 
+/// Commands that can set variables which the script does not show.
+const HIDE_ASSIGNMENTS: [&str; 3] = [".", "source", "eval"];
+
+/// A call of a program.
+pub(super) struct Invocation {
+    pub(super) arguments: Vec<String>,
+    pub(super) environment: Variables,
+    /// What came before the call and may have changed its arguments or environment.
+    pub(super) opaque: Vec<String>,
+}
+
 /// The script of `sh -c SCRIPT`.
 pub(super) fn script_of(words: &[String]) -> Option<&str> {
     let (shell, rest) = words.split_first()?;
     let is_c =
         |word: &String| word.starts_with('-') && !word.starts_with("--") && word.contains('c');
-    let script = rest.iter().skip_while(|word| !is_c(word)).nth(1)?;
+    let script = rest.iter().skip_while(|word| !is_c(word)).find(|word| !word.starts_with('-'))?;
     ["sh", "bash", "ash", "dash"].contains(&file_name(shell)).then_some(script)
 }
 
-/// The arguments of the script's last call of `program`. Assignments go to `variables`.
-pub(super) fn run(script: &str, program: &str, variables: &mut Variables) -> Option<Vec<String>> {
+/// The script's call of `program`.
+pub(super) fn run(script: &str, program: &str, mut variables: Variables) -> Option<Invocation> {
     let mut lexer = Lexer::new(script);
-    let (mut depth, mut found) = (0_usize, None);
-    let mut guarded = false;
-    while let Some((words, guards_next)) = lexer.command(variables) {
+    let (mut depth, mut guarded) = (0_usize, false);
+    let (mut found, mut opaque) = (None::<Invocation>, Vec::new());
+    while let Some((words, guards_next)) = lexer.command(&variables) {
         let mut words = &words[..];
+        let mut declares = false;
         while let [keyword, rest @ ..] = words {
             match &**keyword {
                 "if" | "case" | "while" | "until" | "for" | "{" => depth += 1,
                 "fi" | "esac" | "done" | "}" => depth = depth.saturating_sub(1),
-                "then" | "else" | "elif" | "do" | "export" | "readonly" => {}
+                "then" | "else" | "elif" | "do" => {}
+                "export" | "readonly" | "declare" | "typeset" | "local" => declares = true,
+                option if declares && option.starts_with('-') => {}
                 _ => break,
             }
             words = rest;
         }
-        while let Some((name, value)) = words.first().and_then(|word| assignment(word)) {
-            // Whether a branch is taken cannot be known.
-            let certain = depth == 0 && !guarded;
-            let value = if certain { value.to_owned() } else { format!("{UNKNOWN}{name}") };
-            variables.insert(name.to_owned(), value);
-            words = &words[1..];
-        }
-        if let [first, names @ ..] = words
-            && first == "unset"
-        {
-            names.iter().for_each(|name| drop(variables.insert(name.clone(), String::new())));
-        }
-        found = arguments_of(words, program, variables).or(found);
+        // Whether a branch is taken cannot be known.
+        let is_certain = depth == 0 && !guarded;
         guarded = guards_next;
+        while let [word, rest @ ..] = words {
+            if !assign(word, is_certain, &mut variables) && !declares {
+                break;
+            }
+            if assignment(word).is_none() && word.starts_with(UNKNOWN) {
+                opaque.push(format!("export {word}"));
+            }
+            words = rest;
+        }
+        let [command, operands @ ..] = words else { continue };
+        if HIDE_ASSIGNMENTS.contains(&&**command) {
+            opaque.push(format!("{command} {}", operands.first().map_or("", String::as_str)));
+        } else if command == "unset" || command == "read" {
+            let value =
+                if is_certain && command == "unset" { String::new() } else { UNKNOWN.into() };
+            variables.extend(operands.iter().map(|name| (name.clone(), value.clone())));
+        } else if let Some(mut call) = invocation(words, program, &variables) {
+            call.opaque.extend(opaque.iter().cloned());
+            if found.is_some() {
+                call.opaque.push(format!("a second call of {program}"));
+                return Some(call);
+            }
+            found = Some(call);
+        }
     }
     found
 }
 
-/// The arguments of `program`, if the command runs it, directly or through wrappers.
+/// Carries out `NAME=value` or `NAME+=value`, if `word` is one of them.
+fn assign(word: &str, is_certain: bool, variables: &mut Variables) -> bool {
+    let appended = word.split_once("+=").filter(|(name, _)| name.chars().all(is_name));
+    let Some((name, value)) = assignment(word).or(appended) else { return false };
+    let known = variables.entry(name.to_owned()).or_default();
+    if !is_certain {
+        *known = format!("{UNKNOWN}{name}");
+    } else if appended.is_some() {
+        known.push_str(value);
+    } else {
+        value.clone_into(known);
+    }
+    true
+}
+
+/// The call of `program`, if the command runs it, directly or through wrappers.
+pub(super) fn invocation(
+    words: &[String],
+    program: &str,
+    variables: &Variables,
+) -> Option<Invocation> {
+    let at = words.iter().position(|word| is_program(word, program))?;
+    if at > 0 && !WRAPPERS.contains(&file_name(&words[0])) {
+        return None;
+    }
+    let arguments = direct_arguments(&words[at..], program)?.to_vec();
+    let mut environment = variables.clone();
+    let assignments = words[..at].iter().filter_map(|word| assignment(word));
+    environment.extend(assignments.map(|(name, value)| (name.to_owned(), value.to_owned())));
+    let opaque = words[..at].iter().filter(|word| word.starts_with(UNKNOWN)).cloned().collect();
+    Some(Invocation { arguments, environment, opaque })
+}
+
+/// The arguments of `program`, if the command runs it. Assignments before it go to `variables`.
 pub(crate) fn arguments_of(
     words: &[String],
     program: &str,
     variables: &mut Variables,
 ) -> Option<Vec<String>> {
-    let at = words.iter().position(|word| is_program(word, program))?;
-    if at > 0 && !WRAPPERS.contains(&file_name(&words[0])) {
-        return None;
-    }
-    let arguments = direct_arguments(&words[at..], program)?;
-    let assignments = words[..at].iter().filter_map(|word| assignment(word));
-    variables.extend(assignments.map(|(name, value)| (name.to_owned(), value.to_owned())));
-    Some(arguments.to_vec())
+    let call = invocation(words, program, variables)?;
+    *variables = call.environment;
+    Some(call.arguments)
 }
 
 /// The arguments of `program`, if it is the command's first word.
@@ -102,166 +153,6 @@ pub(crate) fn words(text: &str, variables: &Variables) -> Vec<String> {
     Lexer::new(text).command(variables).map(|(words, _)| words).unwrap_or_default()
 }
 
-/// `NAME=value`.
-pub(crate) fn assignment(word: &str) -> Option<(&str, &str)> {
-    word.split_once('=').filter(|(name, _)| !name.is_empty() && name.chars().all(is_name))
-}
-
-fn is_name(c: char) -> bool {
-    c.is_ascii_alphanumeric() || c == '_'
-}
-
 fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
-}
-
-pub(super) struct Lexer<'a> {
-    chars: Peekable<Chars<'a>>,
-    budget: usize,
-    /// The word that ends a here-document, which starts on the next line.
-    here_end: Option<String>,
-}
-
-impl<'a> Lexer<'a> {
-    pub(super) fn new(text: &'a str) -> Self {
-        Self { chars: text.chars().peekable(), budget: MAX_EXPANDED, here_end: None }
-    }
-
-    /// The next command's words, and whether `&&` or `||` follows it.
-    pub(super) fn command(&mut self, variables: &Variables) -> Option<(Vec<String>, bool)> {
-        self.chars.peek()?;
-        let mut words = Vec::new();
-        while let Some(&c) = self.chars.peek() {
-            match c {
-                ' ' | '\t' => drop(self.chars.next()),
-                '#' => drop(self.take_while(|c| c != '\n')),
-                '<' | '>' => self.redirection(&mut words, variables),
-                '\n' | ';' | '&' | '|' | '(' | ')' => {
-                    self.chars.next();
-                    if c == '\n' {
-                        self.skip_here_document();
-                    }
-                    return Some((words, "&|".contains(c) && self.chars.next_if_eq(&c).is_some()));
-                }
-                _ => self.word(&mut words, variables),
-            }
-        }
-        Some((words, false))
-    }
-
-    /// Adds one written word, which an unquoted reference can make several, or none.
-    fn word(&mut self, words: &mut Vec<String>, variables: &Variables) {
-        let mut word = String::new();
-        let mut quoted = false;
-        while let Some(c) = self.chars.next_if(|c| !" \t\n;&|()<>".contains(*c)) {
-            quoted |= c == '\'' || c == '"';
-            match c {
-                '\\' => word.extend(self.chars.next().filter(|c| *c != '\n')),
-                '\'' => word += &self.until('\''),
-                '"' => word += &self.double_quoted(variables),
-                '$' | '`' => {
-                    let value = self.reference(c, variables);
-                    if !value.contains(char::is_whitespace) || assignment(&word).is_some() {
-                        word += &value;
-                        continue;
-                    }
-                    for (index, field) in value.split(char::is_whitespace).enumerate() {
-                        if index > 0 && !word.is_empty() {
-                            words.push(std::mem::take(&mut word));
-                        }
-                        word += field;
-                    }
-                }
-                c => word.push(c),
-            }
-        }
-        if quoted || !word.is_empty() {
-            words.push(word);
-        }
-    }
-
-    fn double_quoted(&mut self, variables: &Variables) -> String {
-        let mut text = String::new();
-        while let Some(c) = self.chars.next().filter(|c| *c != '"') {
-            match c {
-                '\\' => match self.chars.next_if(|c| "$`\"\\\n".contains(*c)) {
-                    Some('\n') => {}
-                    escaped => text.push(escaped.unwrap_or('\\')),
-                },
-                '$' | '`' => text += &self.reference(c, variables),
-                c => text.push(c),
-            }
-        }
-        text
-    }
-
-    /// What follows a `$` or a backquote.
-    fn reference(&mut self, opener: char, variables: &Variables) -> String {
-        let inner = if opener == '`' {
-            format!("({})", self.until('`'))
-        } else if self.chars.next_if_eq(&'(').is_some() {
-            format!("({})", self.nested('(', ')'))
-        } else if self.chars.next_if_eq(&'{').is_some() {
-            self.nested('{', '}')
-        } else {
-            match self.chars.next_if(|c| "@*?!$#".contains(*c)) {
-                Some(special) => special.to_string(),
-                None => self.take_while(is_name),
-            }
-        };
-        if inner.is_empty() {
-            return "$".to_owned();
-        }
-        let (name, operator) = inner.split_at(inner.find(|c| !is_name(c)).unwrap_or(inner.len()));
-        let default = operator.strip_prefix(":-").or(operator.strip_prefix(":="));
-        let value = match (variables.get(name).map(String::as_str), default) {
-            (None | Some(""), Some(default)) if !default.contains(['$', '`', '"', '\'']) => {
-                Some(default)
-            }
-            (Some(""), Some(_)) => None,
-            (value, Some(_)) => value,
-            (value, None) => value.filter(|_| operator.is_empty() || operator.starts_with(":?")),
-        };
-        match value.filter(|value| value.len() <= self.budget) {
-            Some(value) => {
-                self.budget -= value.len();
-                value.to_owned()
-            }
-            None => format!("{UNKNOWN}{}", inner.replace(|c| !is_name(c) && c != '@', "")),
-        }
-    }
-
-    fn redirection(&mut self, words: &mut Vec<String>, variables: &Variables) {
-        words.pop_if(|descriptor| descriptor == "1" || descriptor == "2");
-        let operator = self.take_while(|c| "<>&- ".contains(c));
-        let mut target = Vec::new();
-        self.word(&mut target, variables);
-        if operator.starts_with("<<") && !operator.starts_with("<<<") {
-            self.here_end = target.pop();
-        }
-    }
-
-    fn skip_here_document(&mut self) {
-        if let Some(end) = self.here_end.take() {
-            while self.chars.peek().is_some() && self.until('\n').trim() != end {}
-        }
-    }
-
-    fn nested(&mut self, open: char, close: char) -> String {
-        let mut depth = 1;
-        let inner = self.take_while(|c| {
-            depth += i32::from(c == open) - i32::from(c == close);
-            depth > 0
-        });
-        self.chars.next();
-        inner
-    }
-
-    fn until(&mut self, end: char) -> String {
-        self.chars.by_ref().take_while(|c| *c != end).collect()
-    }
-
-    fn take_while(&mut self, mut wanted: impl FnMut(char) -> bool) -> String {
-        std::iter::from_fn(|| self.chars.next_if(|c| wanted(*c))).collect()
-    }
 }

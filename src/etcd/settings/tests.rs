@@ -5,6 +5,9 @@ use proptest::test_runner::RngSeed;
 use serde_json::json;
 
 use super::*;
+use crate::etcd::Url;
+use crate::files::Files;
+use crate::pki::tls::Versions;
 
 /// Loads the first file. `DIR` in each stands for the folder that they are written to.
 fn load_among(texts: &[(&str, &str)]) -> Result<Settings, String> {
@@ -154,7 +157,7 @@ fn a_unit_gives_its_command_line_and_its_environment_files() {
     let unit = "[Unit]\nDescription=etcd: a store\n[Service]\nEnvironmentFile=-DIR/absent
 EnvironmentFile=DIR/env\nEnvironment=\"HTTPS_PROXY=http://p:1\" ETCD_NAME=%H
 ExecStart=/usr/bin/etcd \\\n  --listen-peer-urls https://${IP}:2380 \\\n  --name a\n";
-    let settings = load_among(&[("unit", unit), ("env", "IP=10.0.0.1 # ours\n")]).unwrap();
+    let settings = load_among(&[("unit", unit), ("env", "# ours\nIP=10.0.0.1\n")]).unwrap();
     assert_eq!(settings.listen_peer_urls, urls(&["https://10.0.0.1:2380"]));
     assert_eq!(settings.environment["HTTPS_PROXY"], "http://p:1");
     assert_eq!(settings.name.as_deref(), Some("a"));
@@ -172,6 +175,57 @@ ETCD_PEER_CLIENT_CERT_AUTH=maybe\nETCD_TLS_MIN_VERSION=1.3\nETCD_NAME=$(hostname
     assert_eq!(settings.unresolved, named);
     let wrapped = pod(json!({"name": "etcd", "command": ["/start.sh"], "envFrom": [{}]}));
     assert_eq!(load(&wrapped).unresolved, ["command", "envFrom"]);
+}
+
+/// Each of these gives etcd a CRL. It must be found, or else its absence must not be believed.
+#[test]
+fn no_format_loses_a_flag_in_silence() {
+    let script = |script: &str| pod(json!({"name": "etcd", "command": ["bash", "-c", script]}));
+    let found = [
+        script("A=--name=a; A+=' --client-crl-file=/crl'; etcd $A"),
+        script("declare -x ETCD_CLIENT_CRL_FILE=/crl; etcd"),
+        script("export ETCD_NAME ETCD_CLIENT_CRL_FILE=/crl; etcd; unset ETCD_CLIENT_CRL_FILE"),
+        pod(json!({"name": "etcd", "command": ["sh", "-c", "--", "etcd --client-crl-file /crl"]})),
+        "ETCD_NAME=a\nexport\tETCD_CLIENT_CRL_FILE=/crl".into(),
+        "ETCD_OPTS=\"--name=\\\"a\\\" \n --client-crl-file=/crl\"".into(),
+        "ETCD_OPTS='--initial-cluster-token=a;b --client-crl-file=/crl'".into(),
+        "name: a\nClientTLSInfo: {CRLFile: /crl}".into(),
+        "[Service]\nExecStart=/bin/etcd \\\n# why\n; so\n --client-crl-file=/crl".into(),
+        "[Service]\nExecStart=/bin/etcd --initial-cluster-token=a&b#c --client-crl-file=/crl"
+            .into(),
+        "[Service]\nExecStart=@/bin/etcd store $A\nEnvironment='A=--client-crl-file /crl'".into(),
+        "[Service]\nExecStart=/bin/etcd --client-crl-file=/crl\n[X-Old]\nExecStart=/bin/etcd"
+            .into(),
+        "[Service]\nExecStart=/bin/etcd --client-crl-file=crl".into(),
+    ];
+    for text in found {
+        assert_eq!(load(&text).client.crl, Some("/crl".into()), "{text}");
+    }
+    let doubted = [
+        script(". /etc/etcd/flags; etcd"),
+        script("eval \"$(cat /flags)\"; etcd"),
+        script("export $(cat /flags); etcd"),
+        script("env $(cat /flags) etcd"),
+        script("etcd --enable-pprof $OPTS"),
+        script("if [ -f /crl ]; then etcd --client-crl-file=/crl; else etcd; fi"),
+        script("export ETCD_CLIENT_CRL_FILE=/crl; [ -f /crl ] || unset ETCD_CLIENT_CRL_FILE; etcd"),
+        script("read ETCD_CLIENT_CRL_FILE < /name; etcd"),
+        "ETCD_NAME=a\n. /etc/etcd/more".into(),
+        "ETCD_NAME=a ETCD_CLIENT_CRL_FILE=/crl".into(),
+        "ETCD_NAME='a'; ETCD_CLIENT_CRL_FILE=/crl".into(),
+        "ETCD_NAME=a\nOPTIONS=--client-crl-file=/crl".into(),
+        "[Service]\nExecStart=/usr/local/bin/start-etcd".into(),
+        "[Service]\nExecStart=/bin/etcd\nPassEnvironment=ETCD_CLIENT_CRL_FILE".into(),
+        "[Service]\nExecStart=/bin/etcd\nEnvironmentFile=-/etc/etcd/%m.env".into(),
+        ".include /lib/base.service\n[Service]\nExecStart=/bin/etcd".into(),
+    ];
+    for text in doubted {
+        let settings = load(&text);
+        assert!(
+            !settings.opaque.is_empty() || settings.unresolved == ["client-crl-file"],
+            "{text}"
+        );
+    }
 }
 
 #[test]

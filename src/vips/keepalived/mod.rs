@@ -1,0 +1,9 @@
+//! keepalived.conf: lines are expanded, then includes are followed, then VIPs are collected.
+
+mod expand;
+mod files;
+mod instances;
+mod pasted;
+
+pub(super) use files::read;
+pub(crate) use pasted::Keepalived;

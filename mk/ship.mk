@@ -1,7 +1,7 @@
 STATIC := target/$(shell uname -m)-unknown-linux-gnu/release/sourcepin
 
-TOOL_GROUPS += kube ship
-TEST_PREREQS += dist
+TOOL_GROUPS += ansible kube ship
+TEST_PREREQS += test-dist
 
 .PHONY: static dist dist-check
 
@@ -11,6 +11,6 @@ static:
 dist: static
 	scripts/dist.sh $(STATIC) dist
 
-# Compiles the release again from scratch, so it is no part of `make test`.
+# Runs the tests of the released files on the real ones, and compiles the release again from scratch.
 dist-check: tools dist
-	cargo test --locked --test ship -- --ignored --test-threads 1
+	LAB_DIST=dist cargo test --locked --test ship -- --include-ignored --test-threads 1

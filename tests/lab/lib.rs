@@ -31,6 +31,7 @@ pub mod kubeadm;
 mod pki;
 mod process;
 mod record;
+pub mod release;
 mod sandbox;
 mod sourcepin;
 mod tls;

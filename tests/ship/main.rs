@@ -1,4 +1,4 @@
-//! The files of a release, and the static pod under a real kubelet. Run `make dist` first.
+//! The files of a release, and the static pod under a real kubelet. Run `make test-dist` first.
 
 mod kubeadm;
 mod node;

@@ -1,4 +1,4 @@
-//! What `make dist` leaves in dist/, and the other ways to get the program.
+//! The files of a release, and the other ways to get the program.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -6,27 +6,14 @@ use std::process::Command;
 
 use serde_json::Value;
 
+use lab::release::{self, deb};
+pub use lab::release::{binary, image};
 use lab::{ADDRESSES, Ca, Cluster, Lab, Member, Run, Sourcepin, VIP, Version, tool};
 
-pub const ARCH: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 pub fn repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
-}
-
-pub fn binary() -> PathBuf {
-    released(&format!("sourcepin-{VERSION}-linux-{ARCH}"))
-}
-
-pub fn image() -> PathBuf {
-    released(&format!("sourcepin-{VERSION}-linux-{ARCH}.oci.tar"))
-}
-
-fn released(name: &str) -> PathBuf {
-    let path = repository("dist").join(name);
-    assert!(path.exists(), "dist/{name} is missing. Run `make dist`");
-    path
 }
 
 #[track_caller]
@@ -66,14 +53,13 @@ fn assert_pins(lab: &Lab, program: &Path) {
 
 #[test]
 fn the_checksums_cover_every_file_and_packing_again_gives_the_same_bytes() {
-    let sums = text(released("SHA256SUMS"));
-    Command::new("sha256sum").args(["--check", "SHA256SUMS"]).current_dir(repository("dist")).run();
-    assert_eq!(sums.lines().count() + 1, fs::read_dir(repository("dist")).unwrap().count());
+    let sums = text(release::file("SHA256SUMS"));
+    Command::new("sha256sum").args(["--check", "SHA256SUMS"]).current_dir(release::folder()).run();
+    assert_eq!(sums.lines().count() + 1, fs::read_dir(release::folder()).unwrap().count());
 
     let again = tempfile::tempdir().unwrap();
     // CI may not commit in between, but a developer may.
-    let deb = released(&format!("sourcepin_{VERSION}_{ARCH}.deb"));
-    let header = fs::read(deb).unwrap()[24..36].to_vec();
+    let header = fs::read(deb()).unwrap()[24..36].to_vec();
     let mut pack = Command::new(repository("scripts/dist.sh"));
     pack.env("SOURCE_DATE_EPOCH", String::from_utf8(header).unwrap().trim());
     pack.arg(binary()).arg(again.path()).env("TZ", "Asia/Tokyo").run();
@@ -107,7 +93,7 @@ fn the_deb_gives_a_binary_that_pins_with_its_unit_manual_and_completions() {
         // Minimal systems are set to leave manuals out.
         dpkg.args(["--force-script-chrootless", "--path-include=*", "--log=/dev/null", "--root"])
             .arg(&root);
-        dpkg.arg("--install").arg(released(&format!("sourcepin_{VERSION}_{ARCH}.deb"))).run();
+        dpkg.arg("--install").arg(deb()).run();
         assert_pins(lab, &root.join("usr/bin/sourcepin"));
 
         let unit = text(root.join("lib/systemd/system/sourcepin.service"));
@@ -156,7 +142,8 @@ fn the_static_binary_ends_tls_inside_its_sandbox() {
 
 #[test]
 fn the_schema_describes_the_config() {
-    let schema: Value = serde_json::from_str(&text(released("sourcepin.schema.json"))).unwrap();
+    let schema: Value =
+        serde_json::from_str(&text(release::file("sourcepin.schema.json"))).unwrap();
     assert_eq!(schema["additionalProperties"], false);
     for key in ["version", "source", "vips", "etcd", "outbound", "listeners", "admin"] {
         assert!(schema["properties"][key].is_object(), "{key}");
@@ -225,5 +212,5 @@ fn a_build_from_scratch_in_another_folder_gives_the_same_bytes() {
     let clone = tempfile::tempdir().unwrap();
     Command::new("git").arg("clone").arg(repository("")).arg(clone.path()).run();
     Command::new("make").arg("dist").current_dir(clone.path()).env_remove("CARGO_TARGET_DIR").run();
-    assert_eq!(text(clone.path().join("dist/SHA256SUMS")), text(released("SHA256SUMS")));
+    assert_eq!(text(clone.path().join("dist/SHA256SUMS")), text(release::file("SHA256SUMS")));
 }

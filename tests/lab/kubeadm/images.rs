@@ -14,7 +14,7 @@ pub const KUBERNETES_VERSION: &str = "v1.34.0";
 
 /// Makes an image archive in the lab's scratch directory. See scripts/image.py for the arguments.
 pub fn pack_image(name: &str, arguments: &[String]) -> PathBuf {
-    let archive = Path::new(ROOT).join(format!("{}.tar", name.replace(['/', ':'], "-")));
+    let archive = archive_path(name);
     let architecture = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
     let mut pack =
         Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../scripts/image.py"));
@@ -23,23 +23,33 @@ pub fn pack_image(name: &str, arguments: &[String]) -> PathBuf {
     archive
 }
 
+/// The masters of one lab share their archives.
+fn pack_once(name: &str, arguments: &[String]) -> PathBuf {
+    let archive = archive_path(name);
+    if archive.exists() { archive } else { pack_image(name, arguments) }
+}
+
+fn archive_path(name: &str) -> PathBuf {
+    Path::new(ROOT).join(format!("{}.tar", name.replace(['/', ':'], "-")))
+}
+
 pub fn pause_image() -> PathBuf {
     let sleep = format!("/sleep={}", tool("busybox").display());
-    pack_image(PAUSE_IMAGE, &["--arg=86400".to_owned(), sleep])
+    pack_once(PAUSE_IMAGE, &["--arg=86400".to_owned(), sleep])
 }
 
 pub fn etcd_image() -> PathBuf {
     let etcd = Version::V3_5.etcd();
     let mut files = vec![format!("/usr/bin/etcd={}", etcd.display())];
     files.extend(libraries(&etcd));
-    pack_image(&format!("localhost/etcd:{ETCD_TAG}"), &files)
+    pack_once(&format!("localhost/etcd:{ETCD_TAG}"), &files)
 }
 
 /// These hold libraries alone. Each pod mounts its program, which saves packing 250 MB for each lab.
 pub(super) fn control_plane_images() -> [PathBuf; 3] {
     let files = libraries(&Version::V3_5.etcd());
     ["apiserver", "controller-manager", "scheduler"]
-        .map(|name| pack_image(&format!("localhost/kube-{name}:{KUBERNETES_VERSION}"), &files))
+        .map(|name| pack_once(&format!("localhost/kube-{name}:{KUBERNETES_VERSION}"), &files))
 }
 
 /// The loader and the libraries of `program`, as arguments for [`pack_image`].

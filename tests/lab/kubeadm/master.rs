@@ -1,4 +1,4 @@
-//! One control-plane node, with files, processes and a container runtime of its own.
+//! One control-plane node, with files, processes, systemd and a container runtime of its own.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -8,8 +8,11 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use super::config;
-use super::runtime::{Runtime, script, search_path};
-use crate::{Host, Process, Run, eventually, eventually_some};
+use super::images::{control_plane_images, etcd_image, pause_image};
+use super::runtime::{Runtime, script};
+use crate::{ADDRESSES, Host, Lab, Process, Run, eventually, eventually_some, tool};
+
+const SEARCH_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 pub struct Master {
     /// Its network alone. [`Master::command`] also has its files and processes.
@@ -21,14 +24,21 @@ pub struct Master {
 }
 
 impl Master {
-    /// containerd runs, and has `images`. kubelet waits until kubeadm starts it.
-    pub(super) fn start(host: Host, address: &'static str, images: &[PathBuf]) -> Self {
+    /// `k8s-master1`, `k8s-master2` or `k8s-master3` for an `index` of 0 to 2, at [`ADDRESSES`]. systemd
+    /// runs, and so does containerd, with the control plane's images. kubeadm starts kubelet.
+    pub fn new(lab: &Lab, index: usize) -> Self {
+        let address = ADDRESSES[index];
+        let name = format!("k8s-master{}", index + 1);
+        let host = lab.host(&name, &[&format!("{address}/16 metric 100")]);
+        // kubelet finds the node's address by the default route. No host has this gateway's.
+        host.ip("route add default via 192.168.0.1");
         // kubeadm's preflight checks demand this.
         host.sysctl("net.ipv4.ip_forward", "1");
         let mut launcher = host.command("unshare");
         launcher.args(["--mount", "--uts", "--pid", "--fork", "--kill-child"]);
-        launcher.arg(script("master.sh")).arg(&host.name);
-        let runtime = Runtime::start(&host, launcher, &["systemctl", "supervise"]);
+        launcher.arg(script("master.sh")).arg(name).arg(tool("ctr").parent().unwrap());
+        let systemd = ["/lib/systemd/systemd", "--unit=multi-user.target"];
+        let runtime = Runtime::start(&host, launcher, &systemd);
         let pid = eventually_some("the master's first process runs", || {
             runtime.process.assert_running();
             fs::read_to_string(host.path("pid")).ok()?.trim().parse().ok()
@@ -38,9 +48,12 @@ impl Master {
             master.path("/run/containerd/containerd.sock").exists()
                 && master.ctr("version").finish().success()
         });
-        for image in images {
+        for image in [pause_image(), etcd_image()].into_iter().chain(control_plane_images()) {
             master.ctr("images import").arg(image).run();
         }
+        eventually("systemd has booted", || {
+            master.systemctl("is-active multi-user.target").finish().success()
+        });
         master
     }
 
@@ -51,7 +64,7 @@ impl Master {
         command.arg(format!("--target={}", self.pid));
         command.args(["--net", "--mount", "--uts", "--ipc", "--pid"]);
         // nsenter forks, and its child would outlive it.
-        command.args(["setpriv", "--pdeathsig", "KILL"]).arg(program).env("PATH", search_path());
+        command.args(["setpriv", "--pdeathsig", "KILL"]).arg(program).env("PATH", SEARCH_PATH);
         command
     }
 
@@ -60,7 +73,7 @@ impl Master {
         Path::new(&format!("/proc/{}/root", self.pid)).join(path.trim_start_matches('/'))
     }
 
-    /// `arguments` are split at spaces, as in the next three.
+    /// `arguments` are split at spaces, as in the next four.
     pub fn kubeadm(&self, arguments: &str) -> Command {
         self.with_arguments("kubeadm", arguments)
     }
@@ -70,6 +83,10 @@ impl Master {
             "kubectl",
             &format!("--kubeconfig=/etc/kubernetes/admin.conf {arguments}"),
         )
+    }
+
+    pub fn systemctl(&self, arguments: &str) -> Command {
+        self.with_arguments("systemctl", arguments)
     }
 
     pub fn ctr(&self, arguments: &str) -> Command {
@@ -96,6 +113,22 @@ impl Master {
     #[track_caller]
     pub fn init(&self) -> String {
         self.with_init_config("init --upload-certs", &json!({})).run()
+    }
+
+    /// The phases of `kubeadm init` that start kubelet and a one-member etcd. There is no API server.
+    #[track_caller]
+    pub fn init_etcd_alone(&self) {
+        let certificates = ["ca", "etcd-ca", "etcd-peer", "etcd-server", "etcd-healthcheck-client"];
+        let phases = certificates.map(|name| format!("certs {name}"));
+        let phases = phases.iter().map(String::as_str);
+        for phase in phases.chain(["kubeconfig kubelet", "etcd local", "kubelet-start"]) {
+            self.with_init_config(&format!("init phase {phase}"), &json!({})).run();
+        }
+        super::wait("etcd is healthy", || self.etcd_is_healthy());
+    }
+
+    pub fn etcd_is_healthy(&self) -> bool {
+        self.host.get("127.0.0.1:2381", "/readyz").is_ok_and(|response| response.status == 200)
     }
 
     /// Has kubeadm write etcd's manifest again, with `settings` (such as `extraArgs`) in `etcd.local`.
@@ -156,7 +189,7 @@ impl Master {
 impl Drop for Master {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            let logs = "tail --verbose --lines 8 /var/log/kubelet.log /var/log/pods/*/*/*.log | cut -c -500";
+            let logs = "(journalctl --lines 12; tail --verbose --lines 8 /var/log/pods/*/*/*.log) | cut -c -500";
             let logs = self.command("sh").args(["-c", logs]).finish().stdout;
             eprint!("---- {}\n{logs}", self.host.name);
         }

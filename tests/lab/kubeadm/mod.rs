@@ -1,5 +1,5 @@
-//! Masters that real kubeadm sets up, each with kubelet, containerd and the whole control plane.
-//! They need real root, and the tool groups `kube` and `ship`. There is no systemd.
+//! Masters that real kubeadm sets up, each with systemd, kubelet, containerd and the whole control
+//! plane. They need real root, and the tool groups `kube` and `ship`.
 //!
 //! ```ignore
 //! lab::run(|lab| {
@@ -45,16 +45,7 @@ impl ControlPlane {
     /// The first master holds the VIP, and kubeadm has not run.
     pub fn bare(lab: &Lab) -> Self {
         lab.set_hosts(&format!("{} k8s-master1\n{} k8s-master2", ADDRESSES[0], ADDRESSES[1]));
-        let mut images = vec![pause_image(), etcd_image()];
-        images.extend(images::control_plane_images());
-        let [first, second] = [0, 1].map(|index| {
-            let address = ADDRESSES[index];
-            let host = lab
-                .host(&format!("k8s-master{}", index + 1), &[&format!("{address}/16 metric 100")]);
-            // kubelet finds the node's address by the default route. No host has this gateway's.
-            host.ip("route add default via 192.168.0.1");
-            Master::start(host, address, &images)
-        });
+        let [first, second] = [0, 1].map(|index| Master::new(lab, index));
         first.host.ip(&format!("address add {VIP}/22 dev eth0"));
         let sections = format!(
             "listen api\n bind :{API_PORT}\n retries 0\n server first {}:6443\n",

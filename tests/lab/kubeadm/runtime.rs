@@ -14,7 +14,8 @@ pub struct Runtime {
 }
 
 impl Runtime {
-    /// Starts containerd and then `kubelet`, a command line. `launcher` is a command that gives them
+    /// Starts containerd and then `kubelet`, a command line that runs kubelet or an init system.
+    /// `launcher` is a command that gives them
     /// private files and then runs its further arguments.
     pub fn start(host: &Host, mut launcher: Command, kubelet: &[&str]) -> Self {
         let users = fs::read_to_string("/proc/self/uid_map").unwrap();

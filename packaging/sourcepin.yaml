@@ -12,7 +12,6 @@ spec:
   priority: 2000001000
   priorityClassName: system-node-critical
   securityContext:
-    # Root would own, and so could read, the CA's key beside etcd's certificates.
     runAsNonRoot: true
     runAsUser: 65532
     runAsGroup: 65532
@@ -47,10 +46,10 @@ spec:
       # Directories, since a mounted file misses its replacement.
       volumeMounts:
         - {name: config, mountPath: /etc/sourcepin, readOnly: true}
-        - {name: etcd-certs, mountPath: /etc/kubernetes/pki/etcd, readOnly: true}
-        # Only root may read etcd's manifest, so the pod finds a copy in its place.
-        - {name: etcd-settings, mountPath: /etc/kubernetes/manifests, readOnly: true}
+        - {name: host-facts, mountPath: /sourcepin-host, readOnly: true}
+        # `sourcepin refresh` keeps copies of etcd's settings and certificates here, and no key.
+        - {name: copies, mountPath: /etc/kubernetes, readOnly: true}
   volumes:
     - {name: config, hostPath: {path: /etc/sourcepin, type: Directory}}
-    - {name: etcd-certs, hostPath: {path: /etc/kubernetes/pki/etcd, type: DirectoryOrCreate}}
-    - {name: etcd-settings, hostPath: {path: /etc/sourcepin/etcd, type: DirectoryOrCreate}}
+    - {name: host-facts, hostPath: {path: /var/lib/sourcepin/host, type: DirectoryOrCreate}}
+    - {name: copies, hostPath: {path: /var/lib/sourcepin/copies/etc/kubernetes, type: DirectoryOrCreate}}

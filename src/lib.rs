@@ -14,6 +14,7 @@ mod distribution;
 mod doctor;
 mod etcd;
 mod files;
+mod from_host;
 #[cfg(any(test, feature = "unstable-internals"))]
 #[doc(hidden)]
 pub mod fuzzing;
@@ -21,6 +22,7 @@ mod http;
 mod install;
 mod node;
 mod pki;
+mod protection;
 mod proxy;
 mod relay;
 mod route;

@@ -1,21 +1,26 @@
-//! `sourcepin install` and `sourcepin uninstall`.
+//! `sourcepin install`, `sourcepin uninstall` and `sourcepin refresh`.
 
 use std::io::{self, Write};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::builder::{PathBufValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{Args, ValueHint};
 use ipnet::IpNet;
 
 use super::{Exit, block_on, fail};
 use crate::config::Mode;
-use crate::install::{self, InstallError, Job, Removal, Request, Supply};
+use crate::install::{
+    self, ImageSource, InstallError, InstallRequest, Job, ListenerRequest, UninstallRequest,
+};
 use crate::text::Escaped;
 
 #[derive(Args)]
 pub(super) struct InstallArgs {
+    /// Install the program and a systemd service, even where a static pod is usual
+    #[arg(long, conflicts_with = "manifests")]
+    systemd: bool,
     /// Load the image from this file of the release
     #[arg(long, value_name = "FILE")]
     image_archive: Option<PathBuf>,
@@ -34,6 +39,19 @@ pub(super) struct InstallArgs {
     /// For a new config: a VIP (192.168.9.153/22 is one), or a network of them. May be repeated
     #[arg(long, value_name = "ADDR", value_delimiter = ',', value_parser = super::vip)]
     vip: Vec<IpNet>,
+    /// The admin port: on loopback, or on 0.0.0.0 for a remote scrape [default: 127.0.0.1:2391;
+    /// with --listen, 0.0.0.0:2391]
+    #[arg(long, value_name = "ADDR")]
+    admin: Option<SocketAddr>,
+    /// Add a listener for haproxy in front of etcd, such as 0.0.0.0:12379, and print haproxy's lines
+    #[arg(long, value_name = "ADDR", requires = "allow_from")]
+    listen: Option<SocketAddr>,
+    /// Who may use that listener. May be repeated
+    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = network, requires = "listen")]
+    allow_from: Vec<IpNet>,
+    /// Where haproxy runs, if it is to send the PROXY header. --allow-from then lists its clients
+    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = network, requires = "listen")]
+    proxy_protocol_from: Vec<IpNet>,
     /// Pin at once and do not wait for the pod, as before `kubeadm join` has started kubelet
     #[arg(long)]
     no_wait: bool,
@@ -58,27 +76,38 @@ struct JobArgs {
     /// Check, and print what would be done
     #[arg(long)]
     dry_run: bool,
-    /// kubelet's staticPodPath
-    #[arg(long, value_name = "DIR", default_value = install::MANIFESTS, value_hint = ValueHint::DirPath)]
-    manifests: PathBuf,
-    /// How long to wait for kubelet
+    /// kubelet's staticPodPath, with etcd's manifest [default: the last install's, or the distribution's]
+    #[arg(long, value_name = "DIR", value_parser = absolute(), value_hint = ValueHint::DirPath)]
+    manifests: Option<PathBuf>,
+    /// How long to wait for sourcepin to start or stop
     #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = humantime::parse_duration)]
     timeout: Duration,
 }
 
 pub(super) fn install(args: InstallArgs) -> Exit {
-    let InstallArgs { image_archive, image, assume_image, mode, source, vip, no_wait, job } = args;
-    let supply = match image_archive {
-        Some(archive) => Supply::Archive(archive),
-        None if assume_image => Supply::Assumed,
-        None => Supply::Loaded,
+    let InstallArgs {
+        systemd, image, mode, source, admin, allow_from, proxy_protocol_from, ..
+    } = args;
+    let image_source = match args.image_archive {
+        Some(archive) => ImageSource::Archive(archive),
+        None if args.assume_image => ImageSource::Assumed,
+        None => ImageSource::Loaded,
     };
-    let request = Request { mode, source, vips: vip, image, supply, wait: !no_wait };
-    block_on(async { exit(install::install(&job.into(), &request).await) })
+    let listener =
+        args.listen.map(|listen| ListenerRequest { listen, allow_from, proxy_protocol_from });
+    let (vips, wait) = (args.vip, !args.no_wait);
+    let request =
+        InstallRequest { mode, source, vips, admin, listener, systemd, image, image_source, wait };
+    block_on(async { exit(install::install(&args.job.into(), &request).await) })
 }
 
 pub(super) fn uninstall(UninstallArgs { purge, force, job }: UninstallArgs) -> Exit {
-    block_on(async { exit(install::uninstall(&job.into(), &Removal { purge, force }).await) })
+    let request = UninstallRequest { purge, force };
+    block_on(async { exit(install::uninstall(&job.into(), &request).await) })
+}
+
+pub(super) fn refresh() -> Exit {
+    exit(install::refresh(say))
 }
 
 fn exit(outcome: Result<(), InstallError>) -> Exit {
@@ -87,7 +116,7 @@ fn exit(outcome: Result<(), InstallError>) -> Exit {
         Err(InstallError::Config(error)) => fail(Exit::Usage, error),
         Err(InstallError::Refused(faults)) => {
             for fault in faults {
-                fail(Exit::Failed, Escaped(&fault));
+                fail(Exit::Failed, Escaped(&fault.to_string()));
             }
             say("nothing was changed");
             Exit::Failed
@@ -103,7 +132,7 @@ fn say(line: &str) {
 
 impl From<JobArgs> for Job {
     fn from(JobArgs { dry_run, manifests, timeout }: JobArgs) -> Self {
-        Self { manifests, dry_run, timeout, say }
+        Self { manifests, dry_run, timeout, print: say }
     }
 }
 
@@ -115,8 +144,19 @@ fn mode() -> impl TypedValueParser<Value = Mode> {
 fn image(text: &str) -> Result<String, &'static str> {
     let is_allowed = |c: char| c.is_ascii_alphanumeric() || "._-/:@[]".contains(c);
     let is_tagged = text.rsplit_once('/').is_some_and(|(_, name)| name.contains(':'));
-    match is_tagged && !text.starts_with('-') && text.chars().all(is_allowed) {
-        true => Ok(text.to_owned()),
-        false => Err("expected such as registry.example/sourcepin:1.0.0"),
+    if is_tagged && !text.starts_with('-') && text.chars().all(is_allowed) {
+        Ok(text.to_owned())
+    } else {
+        Err("expected such as registry.example/sourcepin:1.0.0")
     }
+}
+
+/// The path goes into the config and the receipt, which are read from other folders.
+fn absolute() -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new().try_map(|path| std::path::absolute(path).map(path_clean::clean))
+}
+
+fn network(text: &str) -> Result<IpNet, &'static str> {
+    let net = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
+    net.map_err(|_| "expected an address or a network, such as 192.168.9.0/24")
 }

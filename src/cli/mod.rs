@@ -51,6 +51,8 @@ enum Command {
     Install(install::InstallArgs),
     /// Take what `install` added, and the route, off this node
     Uninstall(install::UninstallArgs),
+    /// Update the static pod's copies of etcd's settings and certificates. systemd runs this
+    Refresh,
     /// Print shell completions, the manual or the config's JSON Schema
     #[command(hide = true)]
     Generate(generate::GenerateArgs),
@@ -83,6 +85,7 @@ pub fn main() -> ExitCode {
         Command::Unpin(_) => pin::unpin(),
         Command::Install(args) => install::install(args),
         Command::Uninstall(args) => install::uninstall(args),
+        Command::Refresh => install::refresh(),
         Command::Generate(args) => generate::generate(args),
         Command::Doctor(args) => diagnose::doctor(args),
         Command::Explain(args) => diagnose::explain(args),

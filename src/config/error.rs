@@ -11,7 +11,7 @@ pub(crate) struct Problem {
     pub(super) line: Option<usize>,
     /// Empty where the whole file is meant.
     pub(super) key: String,
-    pub(super) message: String,
+    pub(crate) message: String,
 }
 
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]

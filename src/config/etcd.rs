@@ -10,6 +10,7 @@ use super::rules::RULES;
 use super::scalar::EtcdUrl;
 use crate::etcd::settings::SettingsError;
 use crate::etcd::{Discovered, Settings, SettingsSource, discover, members};
+use crate::from_host;
 use crate::pki::Certificate;
 use crate::pki::tls::Version;
 
@@ -44,7 +45,9 @@ pub(super) fn resolve(loader: &mut Loader<'_>, written: file::Etcd) -> Result<Et
     Ok(Etcd {
         dial_cert: certificate(loader, settings.peer.dial_cert(), dial_key)?,
         server_cert: certificate(loader, settings.client.cert.as_deref(), server_key)?,
-        stored_members: settings.data_dir.as_deref().and_then(members::stored).unwrap_or_default(),
+        stored_members: from_host::read(from_host::MEMBERS, loader.files)
+            .or_else(|| members::stored(settings.data_dir.as_deref()?))
+            .unwrap_or_default(),
         path,
         is_auto,
         was_read,

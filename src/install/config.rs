@@ -1,45 +1,62 @@
-//! The config that `install` writes, and the pod's copy of etcd's settings.
+//! The config that `install` writes.
 
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::Path;
 
-use super::edit::Edit;
-use super::{CONFIG, InstallError, MANIFESTS, POD_USER, Request, SETTINGS_COPIES, read};
-use crate::config::{Config, Mode};
+use ipnet::IpNet;
+use serde_json::json;
+
+use super::error::Refusal;
+use super::request::{InstallRequest, ListenerRequest};
+use crate::config::{Config, Listener, Mode};
+use crate::distribution::Distribution;
+use crate::etcd::Url;
 use crate::node::{SourcePolicy, net_text, vips_in};
-use crate::text::list;
 
-/// Lets the pod pick the certificates up as soon as `kubeadm join` writes them.
-const BEFORE_JOIN: &str = "\
-# etcd had no manifest yet. These are the paths that kubeadm will use.
-client-transport-security:
-  cert-file: /etc/kubernetes/pki/etcd/server.crt
-peer-transport-security:
-  cert-file: /etc/kubernetes/pki/etcd/peer.crt
-";
+/// The name of the listener that `--listen` adds.
+const LISTENER: &str = "client";
+const USUAL_UPSTREAM: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 2379);
 
-pub(super) fn generate(request: &Request) -> String {
+/// A new config, but for what [`with_ports`] adds. `manifests` is the folder of static pods.
+pub(super) fn generate(request: &InstallRequest, manifests: Option<&Path>) -> String {
     let source = request.source.map_or("auto".to_owned(), |address| format!("\"{address}\""));
-    let vips: Vec<_> = request.vips.iter().map(|net| format!("\"{}\"", net_text(net))).collect();
-    let vips = vips.join(", ");
-    let mode = name(request.mode.unwrap_or_default());
+    let settings = manifests.and_then(etcd_manifest_in).unwrap_or_else(|| "auto".to_owned());
+    let (vips, mode) = (quoted(&request.vips), name(request.mode.unwrap_or_default()));
     format!(
         "\
-# Edits take effect with no restart, and `sourcepin install` keeps them. Run it again after
-# changing `outbound.mode`, `admin.listen` or the path of a file: those shape the pod.
+# Edits take effect with no restart, and `sourcepin install` keeps them. For a static pod, run it
+# again after changing `outbound.mode` or `admin.listen`.
 version: 1
 source: {source}
-vips: [{vips}]
+vips: {vips}
 etcd:
-  settings: {MANIFESTS}/etcd.yaml
+  settings: {settings}
 outbound:
   mode: {mode}
+inbound:
 admin:
 "
     )
 }
 
-/// The flags that a kept config does not bear out. Ignoring them would mislead.
-pub(super) fn contradictions(request: &Request, config: &Config) -> Option<String> {
+/// A generated config with `--admin` and `--listen` applied. Those two sections come last in it,
+/// and the first release's too. `config` is what `text` loads as.
+pub(super) fn with_ports(text: &str, config: &Config, request: &InstallRequest) -> String {
+    let (head, tail) = text.split_once("\nadmin:").unwrap_or((text, ""));
+    let old_listeners = tail.find("listeners:").map_or("", |at| &tail[at..]);
+    // haproxy on the other masters must reach the health check.
+    let first_listener = request.listener.as_ref().filter(|_| old_listeners.is_empty());
+    let published = first_listener.filter(|listener| !listener.listen.ip().is_loopback());
+    let old_admin = config.admin.filter(|at| *at != Config::DEFAULT_ADMIN);
+    let admin = request.admin.or(old_admin).or(published.map(|it| wildcard_admin(it.listen)));
+    let admin = admin.filter(|at| *at != Config::DEFAULT_ADMIN);
+    let admin = admin.map(|at| format!("  listen: \"{at}\"\n")).unwrap_or_default();
+    let listeners = request.listener.as_ref().map(|listener| listeners(listener, upstream(config)));
+    format!("{head}\nadmin:\n{admin}{}", listeners.as_deref().unwrap_or(old_listeners))
+}
+
+/// The flags that a config does not bear out. Ignoring them would mislead.
+pub(super) fn contradictions(request: &InstallRequest, config: &Config) -> Option<Refusal> {
     let mut flags = Vec::new();
     if let Some(mode) = request.mode.filter(|mode| config.outbound_in(*mode).is_none()) {
         flags.push(format!("--mode {}", name(mode)));
@@ -48,27 +65,85 @@ pub(super) fn contradictions(request: &Request, config: &Config) -> Option<Strin
     if let Some(address) = request.source.filter(|address| !is_source(*address)) {
         flags.push(format!("--source {address}"));
     }
-    let unlisted = request
-        .vips
-        .iter()
-        .filter(|net| !config.vips.nets().iter().any(|it| it.contains(&vips_in(**net))));
+    let is_listed = |net: &IpNet| config.vips.nets().iter().any(|it| it.contains(&vips_in(*net)));
+    let unlisted = request.vips.iter().filter(|net| !is_listed(net));
     flags.extend(unlisted.map(|net| format!("--vip {}", net_text(net))));
-    (!flags.is_empty()).then(|| {
-        format!("{CONFIG} is kept, and disagrees with {}: make the change there", list(flags))
+    if let Some(admin) = request.admin.filter(|admin| config.admin != Some(*admin)) {
+        flags.push(format!("--admin {admin}"));
+    }
+    if let Some(wanted) = request.listener.as_ref().filter(|it| listener_for(it, config).is_none())
+    {
+        flags.push(format!("--listen {} or its networks", wanted.listen));
+    }
+    (!flags.is_empty()).then_some(Refusal::KeptConfigDisagrees(flags))
+}
+
+/// The listener that does what `--listen` asks.
+pub(super) fn listener_for<'a>(
+    wanted: &ListenerRequest,
+    config: &'a Config,
+) -> Option<&'a Listener> {
+    let covers = |have: &[IpNet], want: &[IpNet]| {
+        want.iter().all(|net| have.iter().any(|it| it.contains(net)))
+    };
+    config.listeners.iter().map(|listener| &**listener).find(|listener| {
+        listener.listen == wanted.listen
+            && listener.allow_from.as_ref().is_some_and(|it| covers(it.nets(), &wanted.allow_from))
+            && covers(listener.proxy_protocol_from.nets(), &wanted.proxy_protocol_from)
     })
 }
 
-/// kubeadm lets only root read etcd's manifest, and the pod is not root.
-pub(super) fn settings_copy(config: &Config) -> Result<Option<Edit>, InstallError> {
-    let Some(original) = &config.etcd.path else { return Ok(None) };
-    let Ok(name) = original.strip_prefix(MANIFESTS) else { return Ok(None) };
-    let copy = Path::new(SETTINGS_COPIES).join(name);
-    let contents = match read(original)? {
-        Some(contents) => contents,
-        // Moving the manifest away is how etcd is stopped for a while.
-        None => read(&copy)?.unwrap_or(BEFORE_JOIN.into()),
+/// etcd's manifest in a folder that `etcd.settings: auto` would not look in. Before a join, it is
+/// yet to be written there.
+fn etcd_manifest_in(manifests: &Path) -> Option<String> {
+    let distribution = Distribution::detect().unwrap_or(Distribution::Kubeadm);
+    let is_usual =
+        distribution.layout().manifests.is_some_and(|usual| manifests == Path::new(usual));
+    let is_elsewhere = distribution.settings_file().is_some_and(|path| path.exists());
+    let manifest = manifests.join("etcd.yaml");
+    (!is_usual && (manifest.exists() || !is_elsewhere))
+        .then(|| json!(manifest.to_string_lossy()).to_string())
+}
+
+fn listeners(listener: &ListenerRequest, upstream: SocketAddr) -> String {
+    let ListenerRequest { listen, allow_from, proxy_protocol_from } = listener;
+    let allow_from = quoted(allow_from);
+    let mut text = format!(
+        "\
+listeners:
+  - name: {LISTENER}
+    listen: \"{listen}\"
+    upstream: \"{upstream}\"
+    allow_from: {allow_from}
+"
+    );
+    if !proxy_protocol_from.is_empty() {
+        text += &format!("    proxy_protocol_from: {}\n", quoted(proxy_protocol_from));
+    }
+    text
+}
+
+/// One of etcd's client ports. One with TLS comes first, since a plain port on loopback lets anyone
+/// in; and then one on loopback.
+fn upstream(config: &Config) -> SocketAddr {
+    let dialled = |url: &Url| match url.host.ip() {
+        Some(address) if !address.is_unspecified() => SocketAddr::new(address, url.port),
+        _ => SocketAddr::new(Ipv4Addr::LOCALHOST.into(), url.port),
     };
-    Ok(Some(Edit::new(copy, contents, 0o640).for_group(POD_USER)))
+    let urls = config.etcd.settings.listen_client_urls.iter().filter(|url| url.port != 0);
+    let best = urls.min_by_key(|url| (!url.tls, !dialled(url).ip().is_loopback()));
+    best.map_or(USUAL_UPSTREAM, dialled)
+}
+
+fn wildcard_admin(listen: SocketAddr) -> SocketAddr {
+    let any: IpAddr =
+        if listen.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    SocketAddr::new(any, Config::DEFAULT_ADMIN.port())
+}
+
+fn quoted(nets: &[IpNet]) -> String {
+    let nets: Vec<_> = nets.iter().map(|net| format!("\"{}\"", net_text(net))).collect();
+    format!("[{}]", nets.join(", "))
 }
 
 fn name(mode: Mode) -> &'static str {

@@ -1,18 +1,21 @@
 //! Atomic writes that can be taken back.
 
 use std::fs::{self, File, Permissions};
-use std::io::{self, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown, symlink};
 use std::path::{Path, PathBuf};
 
-use super::{InstallError, cannot, read};
+use super::error::{InstallError, cannot};
 
-/// A file as it is to be.
+/// A file or a link, as it is to be.
 pub(super) struct Edit {
     pub(super) path: PathBuf,
-    pub(super) contents: Vec<u8>,
-    mode: u32,
-    group: u32,
+    kind: Kind,
+}
+
+enum Kind {
+    File { contents: Vec<u8>, mode: u32, group: u32 },
+    Link(PathBuf),
 }
 
 /// What was done, in order.
@@ -26,46 +29,84 @@ enum Done {
 }
 
 impl Edit {
-    pub(super) fn new(path: impl Into<PathBuf>, contents: impl Into<Vec<u8>>, mode: u32) -> Self {
-        Self { path: path.into(), contents: contents.into(), mode, group: 0 }
+    pub(super) fn file(path: impl Into<PathBuf>, contents: impl Into<Vec<u8>>, mode: u32) -> Self {
+        Self { path: path.into(), kind: Kind::File { contents: contents.into(), mode, group: 0 } }
     }
 
-    pub(super) fn for_group(self, group: u32) -> Self {
-        Self { group, ..self }
+    /// A file that only root and this group can read.
+    pub(super) fn for_group(path: PathBuf, contents: impl Into<Vec<u8>>, group: u32) -> Self {
+        Self { path, kind: Kind::File { contents: contents.into(), mode: 0o640, group } }
+    }
+
+    pub(super) fn link(path: PathBuf, target: PathBuf) -> Self {
+        Self { path, kind: Kind::Link(target) }
+    }
+
+    /// Empty for a link.
+    pub(super) fn contents(&self) -> &[u8] {
+        match &self.kind {
+            Kind::File { contents, .. } => contents,
+            Kind::Link(_) => &[],
+        }
     }
 
     pub(super) fn is_needed(&self) -> bool {
-        fs::read(&self.path).map_or(true, |present| present != self.contents)
+        match &self.kind {
+            Kind::File { contents, .. } => !fs::read(&self.path).is_ok_and(|it| it == *contents),
+            Kind::Link(target) => self
+                .path
+                .canonicalize()
+                .ok()
+                .is_none_or(|it| target.canonicalize().ok() != Some(it)),
+        }
+    }
+
+    /// With no way back.
+    pub(super) fn apply(&self) -> Result<(), InstallError> {
+        Journal::default().apply(self)
+    }
+
+    /// What is at `path` now.
+    fn present(path: &Path) -> io::Result<Option<Self>> {
+        let kind = match path.symlink_metadata() {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            Err(error) => return Err(error),
+            Ok(meta) if meta.is_symlink() => Kind::Link(path.read_link()?),
+            Ok(meta) => {
+                Kind::File { contents: fs::read(path)?, mode: meta.mode(), group: meta.gid() }
+            }
+        };
+        Ok(Some(Self { path: path.to_owned(), kind }))
     }
 
     fn write(&self) -> Result<(), InstallError> {
         // kubelet runs every file in its folder but those whose names begin with a dot. Any other
         // folder could be on another file system.
-        let draft = self.path.with_file_name(".sourcepin.new");
-        let attempt = || {
-            unlink(&draft)?;
-            let mut file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
-            file.write_all(&self.contents)?;
-            fchown(&file, None, Some(self.group))?;
-            file.set_permissions(Permissions::from_mode(self.mode))?;
-            file.sync_all()?;
-            fs::rename(&draft, &self.path)
+        let folder = self.path.parent().unwrap_or(Path::new("/"));
+        let mut drafts = tempfile::Builder::new();
+        drafts.prefix(".sourcepin");
+        let attempt = || match &self.kind {
+            Kind::Link(target) => {
+                Ok(drafts.make_in(folder, |draft| symlink(target, draft))?.persist(&self.path)?)
+            }
+            Kind::File { contents, mode, group } => {
+                let mut draft = drafts.tempfile_in(folder)?;
+                draft.write_all(contents)?;
+                fchown(&draft, None, Some(*group))?;
+                draft.as_file().set_permissions(Permissions::from_mode(*mode))?;
+                draft.as_file().sync_all()?;
+                // A program cannot be started while it is open for writing.
+                Ok(draft.into_temp_path().persist(&self.path)?)
+            }
         };
-        attempt().map_err(|cause| {
-            let _ = fs::remove_file(&draft);
-            cannot(format!("write {}", self.path.display()))(cause)
-        })?;
+        attempt().map_err(cannot(format!("write {}", self.path.display())))?;
         // Not every file system can, and the file is in place either way.
-        let _ = self.path.parent().map(|folder| File::open(folder)?.sync_all());
+        let _ = File::open(folder).and_then(|folder| folder.sync_all());
         Ok(())
     }
 }
 
 impl Journal {
-    pub(super) fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
     pub(super) fn apply(&mut self, edit: &Edit) -> Result<(), InstallError> {
         let missing: Vec<&Path> =
             edit.path.ancestors().skip(1).take_while(|folder| !folder.exists()).collect();
@@ -76,21 +117,17 @@ impl Journal {
                 .map_err(cannot(format!("make {}", folder.display())))?;
             self.0.push(Done::MadeFolder(folder.to_owned()));
         }
-        let done = match read(&edit.path)?.zip(edit.path.metadata().ok()) {
-            Some((contents, meta)) => {
-                Done::Replaced(Edit::new(&edit.path, contents, meta.mode()).for_group(meta.gid()))
-            }
-            None => Done::Created(edit.path.clone()),
-        };
+        let old =
+            Edit::present(&edit.path).map_err(cannot(format!("read {}", edit.path.display())))?;
         edit.write()?;
-        self.0.push(done);
+        self.0.push(old.map_or_else(|| Done::Created(edit.path.clone()), Done::Replaced));
         Ok(())
     }
 
     /// Goes on after a failure, and reports the first.
     pub(super) fn undo(self) -> Result<(), InstallError> {
         let undo = |done| match done {
-            // What someone else has put there since is theirs.
+            // It stays if someone else has put a file there since.
             Done::MadeFolder(path) => fs::remove_dir(path).or(Ok(())),
             Done::Created(path) => remove(&path),
             Done::Replaced(old) => old.write(),
@@ -100,14 +137,21 @@ impl Journal {
     }
 }
 
-/// An absent file is fine.
+/// Removes a file, a link or a whole folder. An absent one is fine.
 pub(super) fn remove(path: &Path) -> Result<(), InstallError> {
-    unlink(path).map_err(cannot(format!("remove {}", path.display())))
+    let removed = match path.symlink_metadata() {
+        // On a read-only file system, even the removal of an absent file would fail.
+        Err(_) => Ok(()),
+        Ok(meta) if meta.is_dir() => fs::remove_dir_all(path),
+        Ok(_) => fs::remove_file(path),
+    };
+    removed.map_err(cannot(format!("remove {}", path.display())))
 }
 
-fn unlink(path: &Path) -> io::Result<()> {
-    match fs::remove_file(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        outcome => outcome,
+/// `None` if there is no such file.
+pub(super) fn read(path: &Path) -> Result<Option<Vec<u8>>, InstallError> {
+    match crate::files::Files::default().read(path) {
+        Err(error) if error.cause.kind() == ErrorKind::NotFound => Ok(None),
+        outcome => Ok(Some(outcome?)),
     }
 }

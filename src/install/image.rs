@@ -1,17 +1,22 @@
 //! The image in containerd's store, through the `ctr` that comes with containerd.
 
 use std::ffi::OsStr;
-use std::io::ErrorKind;
+use std::fs::File;
+use std::io::{self, Read};
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use serde_json::Value;
 
-use super::InstallError;
-use crate::text::list;
+use super::command;
+use super::error::ImageError;
+use crate::distribution::Containerd;
+use crate::files::MAX_FILE;
 
 /// The name in the released archive.
 pub(crate) const DEFAULT_IMAGE: &str = concat!("localhost/sourcepin:", env!("CARGO_PKG_VERSION"));
+
+pub(super) struct ImageStore(pub(super) Containerd);
 
 /// One name of an image. containerd gives each image further names, such as `sha256:ID`.
 struct Entry {
@@ -19,84 +24,85 @@ struct Entry {
     digest: String,
 }
 
-pub(super) fn is_loaded(name: &str) -> Result<bool, InstallError> {
-    Ok(entries()?.iter().any(|entry| entry.name == name))
+impl ImageStore {
+    pub(super) fn has(&self, name: &str) -> Result<bool, ImageError> {
+        Ok(self.entries()?.iter().any(|entry| entry.name == name))
+    }
+
+    pub(super) fn load(&self, archive: &Path, name: &str) -> Result<(), ImageError> {
+        self.ctr([OsStr::new("import"), OsStr::new("--"), archive.as_os_str()])?;
+        // From containerd 1.7, this keeps kubelet from collecting an image that it could not pull.
+        self.ctr(["label", name, "io.cri-containerd.pinned=pinned"])?;
+        if self.has(name)? { Ok(()) } else { Err(ImageError::LoadedAsOther(name.to_owned())) }
+    }
+
+    /// Whether the name refers to what this archive holds.
+    pub(super) fn has_archive(&self, archive: &Path, name: &str) -> Result<bool, ImageError> {
+        let digest = digest_in(archive, name)?;
+        Ok(self.entries()?.iter().any(|entry| entry.name == name && entry.digest == digest))
+    }
+
+    /// Leaves the image's contents if the operator has given them another name.
+    pub(super) fn remove(&self, name: &str) -> Result<(), ImageError> {
+        let entries = self.entries()?;
+        let Some(ours) = entries.iter().find(|entry| entry.name == name) else { return Ok(()) };
+        let others =
+            entries.iter().filter(|entry| entry.digest == ours.digest && entry.name != name);
+        let mut names: Vec<&str> = others.map(|entry| entry.name.as_str()).collect();
+        if !names.iter().all(|other| other.contains("sha256:")) {
+            names.clear();
+        }
+        self.ctr(["remove", "--sync", name].into_iter().chain(names)).map(drop)
+    }
+
+    fn entries(&self) -> Result<Vec<Entry>, ImageError> {
+        let entry = |row: &str| {
+            let mut columns = row.split_whitespace().map(str::to_owned);
+            Some(Entry { name: columns.next()?, digest: columns.nth(1)? })
+        };
+        Ok(self.ctr(["list"])?.lines().skip(1).filter_map(entry).collect())
+    }
+
+    fn ctr(
+        &self,
+        arguments: impl IntoIterator<Item = impl AsRef<OsStr>>,
+    ) -> Result<String, ImageError> {
+        const ADDRESS: &str = "CONTAINERD_ADDRESS";
+        let mut ctr = Command::new(self.0.ctr);
+        ctr.envs(
+            self.0.socket.filter(|_| std::env::var_os(ADDRESS).is_none()).map(|it| (ADDRESS, it)),
+        );
+        ctr.args(["--namespace=k8s.io", "--connect-timeout=5s", "--timeout=2m", "images"]);
+        Ok(command::run(ctr.args(arguments))?)
+    }
 }
 
 /// Looks before anything is loaded, so that the wrong archive leaves no trace.
-pub(super) fn check_archive(archive: &Path, name: &str) -> Result<(), InstallError> {
-    let shown = archive.display();
+fn digest_in(archive: &Path, name: &str) -> Result<String, ImageError> {
+    let path = archive.to_owned();
     let index =
-        run(Command::new("tar").arg("--force-local").arg("-xOf").arg(archive).arg("index.json"))
-            .map_err(|cause| {
-                InstallError::Failed(format!("{shown} is no OCI image archive: {cause}"))
-            })?;
-    let index: Value = serde_json::from_str(&index).unwrap_or_default();
+        index(archive).map_err(|cause| ImageError::NotAnArchive { path: path.clone(), cause })?;
     let keys = ["io.containerd.image.name", "org.opencontainers.image.ref.name"];
-    let names: Vec<&str> = (index["manifests"].as_array().into_iter().flatten())
-        .filter_map(|entry| keys.iter().find_map(|key| entry["annotations"][key].as_str()))
-        .collect();
-    match names.contains(&name) {
-        true => Ok(()),
-        false => Err(InstallError::Failed(format!(
-            "{shown} holds {}, not {name}: use this release's archive, or give --image",
-            list(names)
-        ))),
-    }
-}
-
-pub(super) fn load(archive: &Path, name: &str) -> Result<(), InstallError> {
-    images([OsStr::new("import"), OsStr::new("--"), archive.as_os_str()])?;
-    // From containerd 1.7, this keeps kubelet from collecting an image that it could not pull.
-    images(["label", name, "io.cri-containerd.pinned=pinned"])?;
-    match is_loaded(name)? {
-        true => Ok(()),
-        false => Err(InstallError::Failed(format!("the archive did not load as {name}"))),
-    }
-}
-
-/// Leaves the image's contents if the operator has given them another name.
-pub(super) fn remove(name: &str) -> Result<(), InstallError> {
-    let entries = entries()?;
-    let Some(ours) = entries.iter().find(|entry| entry.name == name) else { return Ok(()) };
-    let others = entries.iter().filter(|entry| entry.digest == ours.digest && entry.name != name);
-    let mut names: Vec<&str> = others.map(|entry| entry.name.as_str()).collect();
-    if !names.iter().all(|other| other.contains("sha256:")) {
-        names.clear();
-    }
-    images(["remove", "--sync", name].into_iter().chain(names)).map(drop)
-}
-
-fn entries() -> Result<Vec<Entry>, InstallError> {
-    let entry = |row: &str| {
-        let mut columns = row.split_whitespace().map(str::to_owned);
-        Some(Entry { name: columns.next()?, digest: columns.nth(1)? })
-    };
-    Ok(images(["list"])?.lines().skip(1).filter_map(entry).collect())
-}
-
-fn images<S: AsRef<OsStr>>(arguments: impl IntoIterator<Item = S>) -> Result<String, InstallError> {
-    let mut command = Command::new("ctr");
-    command.args(["--namespace=k8s.io", "--connect-timeout=5s", "--timeout=2m", "images"]);
-    run(command.args(arguments)).map_err(|cause| {
-        InstallError::Failed(format!(
-            "{cause}. If the runtime is not containerd, load the image with its own tool and give \
-             --assume-image"
-        ))
-    })
-}
-
-fn run(command: &mut Command) -> Result<String, String> {
-    let program = command.get_program().to_string_lossy().into_owned();
-    match command.stdin(Stdio::null()).output() {
-        Ok(output) if output.status.success() => Ok(String::from_utf8_lossy(&output.stdout).into()),
-        Ok(output) => {
-            let said = String::from_utf8_lossy(&output.stderr);
-            Err(said.lines().next().map_or_else(|| format!("{program} failed"), str::to_owned))
+    let mut held = Vec::new();
+    for entry in index["manifests"].as_array().into_iter().flatten() {
+        match keys.iter().find_map(|key| entry["annotations"][key].as_str()) {
+            Some(found) if found == name => {
+                return Ok(entry["digest"].as_str().unwrap_or_default().into());
+            }
+            other => held.extend(other.map(str::to_owned)),
         }
-        Err(error) if error.kind() == ErrorKind::NotFound => {
-            Err(format!("{program} is not on PATH"))
-        }
-        Err(error) => Err(format!("cannot run {program}: {error}")),
     }
+    Err(ImageError::OtherImage { path, held, wanted: name.to_owned() })
+}
+
+fn index(archive: &Path) -> io::Result<Value> {
+    let mut archive = tar::Archive::new(File::open(archive)?);
+    for entry in archive.entries_with_seek()? {
+        let entry =
+            entry.map_err(|_| io::Error::other("it is not a whole, uncompressed tar file"))?;
+        if ["index.json", "./index.json"].map(str::as_bytes).contains(&&*entry.path_bytes()) {
+            return Ok(serde_json::from_reader(io::BufReader::new(entry.take(MAX_FILE)))?);
+        }
+    }
+    Err(io::Error::other("it has no index.json"))
 }

@@ -2,19 +2,23 @@
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde_json::json;
 use serde_yaml::Value;
 
-use super::DEFAULT_IMAGE;
+use super::image::DEFAULT_IMAGE;
 use crate::config::{Config, Mode};
+use crate::protection::Copies;
 
 const ROUTE: &str = include_str!("../../packaging/sourcepin.yaml");
 /// Also for a config with no `outbound`, which needs no capability either.
 const TUNNEL: &str = include_str!("../../packaging/sourcepin-tunnel.yaml");
 
-/// `folders` are mounted beside the usual ones.
+/// The folder of copies that the shipped manifests mount.
+const USUAL_COPIES: &str = "/etc/kubernetes";
+
+/// The pod finds copies in place of each of `folders`.
 pub(super) fn render(
     mode: Option<Mode>,
     image: &str,
@@ -25,11 +29,12 @@ pub(super) fn render(
     // An image from a registry can be fetched again after kubelet has collected it.
     let policy = if image.starts_with("localhost/") { "Never" } else { "IfNotPresent" };
     let (mut mounts, mut volumes) = (String::new(), String::new());
-    for (index, folder) in folders.iter().enumerate() {
-        let (name, path) = (format!("files-{index}"), json!(folder.to_string_lossy()));
+    for (index, folder) in folders.iter().filter(|it| *it != Path::new(USUAL_COPIES)).enumerate() {
+        let (name, path) = (format!("copies-{index}"), json!(folder.to_string_lossy()));
+        let copies = json!(Copies::path_of(folder).to_string_lossy());
         mounts += &format!("        - {{name: {name}, mountPath: {path}, readOnly: true}}\n");
         volumes += &format!(
-            "    - {{name: {name}, hostPath: {{path: {path}, type: DirectoryOrCreate}}}}\n"
+            "    - {{name: {name}, hostPath: {{path: {copies}, type: DirectoryOrCreate}}}}\n"
         );
     }
     let shipped = if mode == Some(Mode::Route) { ROUTE } else { TUNNEL };
@@ -96,7 +101,10 @@ mod tests {
             assert_eq!(container[probe]["httpGet"]["port"], 9000);
         }
         assert_eq!(container["volumeMounts"][3]["mountPath"], folder);
-        assert_eq!(spec["volumes"][3]["hostPath"]["path"], folder);
+        assert_eq!(
+            spec["volumes"][3]["hostPath"]["path"],
+            format!("/var/lib/sourcepin/copies{folder}")
+        );
         assert!(runs_sourcepin(text.as_bytes()));
     }
 }

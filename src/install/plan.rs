@@ -1,150 +1,320 @@
 //! Works out everything that `install` will do, and changes nothing.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use super::edit::Edit;
-use super::pod::{self, Pod};
-use super::receipt::Receipt;
-use super::{CONFIG, InstallError, Job, Request, Supply, cannot, read};
-use super::{access, config, image, manifest, preflight, uninstall};
+use super::edit::{Edit, read};
+use super::error::{InstallError, Refusal, cannot};
+use super::health::Expected;
+use super::method::Method;
+use super::preflight::{self, ImagePlan};
+use super::refresh::{PodView, watched_folders};
+use super::request::{ImageSource, InstallRequest, Job};
+use super::systemd::{self, HostFiles};
+use super::{config, dependents, haproxy, manifest};
 use crate::config::{Config, Mode, Origin};
+use crate::etcd::Process;
 use crate::files::Files;
-use crate::node::Netlink;
+use crate::node::{Netlink, Pins};
+use crate::protection::paths::{CONFIG, RECEIPT, STATE, UNITS};
+use crate::protection::{Receipt, units};
 use crate::route;
 
 /// Outside kubelet's folder, where it would be run.
 pub(super) const EDITED_MANIFEST: &str = "/etc/sourcepin/manifest.edited.yaml";
 
 pub(super) struct Plan {
+    pub(super) method: Method,
     pub(super) config: Config,
-    pub(super) mode: Option<Mode>,
     pub(super) admin: SocketAddr,
-    pub(super) archive: Option<PathBuf>,
+    pub(super) image: ImagePlan,
+    /// `None` for a service, which reads the originals.
+    pub(super) view: Option<PodView>,
     /// The files that differ. The manifest is last, since it sets kubelet going.
     pub(super) edits: Vec<Edit>,
-    pub(super) replaces_pod: bool,
+    /// The units to start, or to restart if they are running.
+    pub(super) starts: Vec<&'static str>,
+    /// The running sourcepin, if a new one will take its place.
+    pub(super) replaces: Option<Process>,
     pub(super) before: Before,
     /// What is left for the operator to do.
-    pub(super) advice: Vec<&'static str>,
+    pub(super) advice: Vec<String>,
 }
 
 /// What the node had, and so what a rollback returns to.
 pub(super) struct Before {
-    pub(super) manifest: bool,
-    pub(super) ready: bool,
+    /// There was a manifest, or a running service.
+    pub(super) installed: bool,
+    pub(super) process: bool,
+    /// The admin address of a sourcepin whose pin held.
+    pub(super) pinning: Option<SocketAddr>,
     pub(super) route: bool,
-    pub(super) image: bool,
+    pub(super) copies: bool,
+    pub(super) active_units: Vec<&'static str>,
+}
+
+/// The config as it will be, with the files that it reads.
+struct Loaded {
+    config: Config,
+    files: Files,
+    edit: Option<Edit>,
+    /// The addresses in the config as it was.
+    old_addresses: Vec<SocketAddr>,
+    old_admin: Option<SocketAddr>,
 }
 
 impl Plan {
-    pub(super) async fn make(job: &Job, request: &Request) -> Result<Self, InstallError> {
-        let (mut receipt, mut files, mut edits) = (Receipt::load()?, Files::default(), Vec::new());
-        let origin = Origin::File(CONFIG.into());
-        let config = if Path::new(CONFIG).symlink_metadata().is_ok() {
-            (job.say)(&format!("keeping {CONFIG}"));
-            Config::load(&origin, &mut files)?
-        } else {
-            let text = receipt.config.insert(config::generate(request));
-            edits.push(Edit::new(CONFIG, text.as_str(), 0o644));
-            Config::parse(text, &origin, &mut files)?
-        };
-        config.warnings.iter().for_each(|warning| (job.say)(&format!("warning: {warning}")));
-
+    pub(super) async fn make(job: &Job, request: &InstallRequest) -> Result<Self, InstallError> {
+        let mut receipt = Receipt::load()?;
+        let method = Method::choose(job, request.systemd, &receipt)?;
+        job.say(match &method {
+            Method::StaticPod { manifests } => {
+                format!("installing as a static pod in {}", manifests.display())
+            }
+            Method::Systemd => "installing as a systemd service".to_owned(),
+        });
+        let Loaded { config, mut files, edit, old_addresses, old_admin } =
+            load_config(job, request, &method, &mut receipt)?;
+        config.warnings.iter().for_each(|warning| job.warn(warning));
         let netlink = Netlink::connect().map_err(cannot("open a netlink socket"))?;
-        let pod_runs = Pod::find().is_some();
-        let mut faults = Vec::from_iter(config::contradictions(request, &config));
-        faults.extend(preflight::etcd_files(&config));
-        match preflight::address(&config, &netlink).await {
-            Ok(chosen) => (job.say)(&chosen),
-            Err(fault) => faults.push(fault),
+        let process = method.process();
+
+        let mut refusals = Vec::from_iter(config::contradictions(request, &config));
+        refusals.extend(preflight::etcd_files(&config, &method));
+        let pins = check_address(job, &config, &netlink).await.map_err(|it| refusals.push(it));
+        let held = if process.is_some() { &old_addresses[..] } else { &[] };
+        refusals.extend(preflight::ports(&config, &method, held));
+        let listener = request.listener.as_ref().and_then(|it| config::listener_for(it, &config));
+        refusals.extend(
+            listener.filter(|it| it.claimed_by.is_some()).map(|it| Refusal::EtcdsPort(it.listen)),
+        );
+        let admin = preflight::admin(&config).map_err(|it| refusals.push(it));
+        let (mut view, mut image, mut mounts, mut watched) = Default::default();
+        if let Method::StaticPod { manifests } = &method {
+            let planned = PodView::plan(manifests, &mut files);
+            refusals.extend(preflight::stray_manifests(manifests));
+            refusals.extend(preflight::pod_access(&files, &planned.copies));
+            mounts = preflight::mounts(&planned.copies, &mut refusals);
+            image = preflight::image(request)
+                .map_err(|it| refusals.push(Refusal::Image(it)))
+                .unwrap_or_default();
+            (view, watched) = (Some(planned), watched_folders(&files, manifests));
+        } else if !matches!(request.image_source, ImageSource::Loaded) {
+            job.say("a service needs no image, so none is loaded");
         }
-        faults.extend(preflight::ports(&config, pod_runs));
-        faults.extend(preflight::stray_copies(job));
-        let folders = access::extra_folders(&files, &mut faults);
-        let had_image = check_image(request).map_err(|fault| faults.push(fault.to_string()));
-        let admin = preflight::admin(&config).map_err(|fault| faults.push(fault));
-        let (Ok(had_image), Ok(admin), true) = (had_image, admin, faults.is_empty()) else {
-            return Err(InstallError::Refused(faults));
+        let (Ok(pins), Ok(admin), true) = (pins, admin, refusals.is_empty()) else {
+            return Err(InstallError::Refused(refusals));
         };
 
-        let mode = config.outbound.as_ref().map(|outbound| outbound.mode);
-        let (old, new) =
-            (read(&job.manifest())?, manifest::render(mode, &request.image, admin, &folders));
-        let replaces_pod = old.as_ref().is_some_and(|old| !manifest::same_pod(old, new.as_bytes()));
-        let is_ours =
-            |old: &[u8]| receipt.manifest.iter().chain([&new]).any(|it| it.as_bytes() == old);
-        if let Some(edited) = old.as_deref().filter(|old| !is_ours(old)) {
-            (job.say)(&format!("the manifest was edited; that version goes to {EDITED_MANIFEST}"));
-            edits.push(Edit::new(EDITED_MANIFEST, edited, 0o600));
+        let mut advice = advice(request, &config, &method);
+        if let Some(listener) = listener {
+            advice.push("for haproxy.cfg, once every master has the listener:".to_owned());
+            advice.extend(haproxy::backend(&config, listener, pins));
         }
-        if replaces_pod && (mode == Some(Mode::Tunnel) || !config.listeners.is_empty()) {
-            (job.say)("warning: what the pod relays is cut while kubelet replaces it");
+        let before = Before::observe(&method, &config, old_admin, &netlink).await;
+        let (edits, starts, replaces) = (Vec::from_iter(edit), Vec::new(), None);
+        let mut plan =
+            Self { method, config, admin, image, view, edits, starts, replaces, before, advice };
+        plan.add_host_files(job, &watched, process.as_ref(), &mut receipt)?;
+        let manifest = plan.manifest_edit(job, request, &mounts, &mut receipt)?;
+        let receipt = format!("{}\n", serde_json::to_string_pretty(&receipt).unwrap_or_default());
+        // The receipt goes first, so that `uninstall` knows of whatever an install got to.
+        plan.edits.insert(0, Edit::file(RECEIPT, receipt, 0o600));
+        plan.edits.extend(manifest);
+        plan.edits.retain(Edit::is_needed);
+        let relays = plan.mode() == Some(Mode::Tunnel) || !plan.config.listeners.is_empty();
+        if plan.replaces.is_some() && relays {
+            job.warn(format_args!(
+                "what {} relays is cut while it is replaced",
+                plan.method.noun()
+            ));
         }
-        let archive = match &request.supply {
-            Supply::Archive(archive) => Some(archive.clone()),
-            _ => None,
-        };
-        receipt.images.extend((!had_image).then(|| request.image.clone()));
-        receipt.manifest = Some(new.clone());
-        edits.extend(config::settings_copy(&config)?);
-        edits.extend([receipt.edit(), Edit::new(job.manifest(), new, 0o600)]);
-        edits.retain(Edit::is_needed);
+        Ok(plan)
+    }
 
-        let before = Before {
-            manifest: old.is_some(),
-            ready: pod_runs && pod::readiness(admin).await.is_ok(),
-            route: route::installed_pins(&config, &netlink).await.iter().next().is_some(),
-            image: had_image,
-        };
-        let advice = advice(request, &config);
-        Ok(Self { config, mode, admin, archive, edits, replaces_pod, before, advice })
+    pub(super) fn mode(&self) -> Option<Mode> {
+        self.config.outbound.as_ref().map(|outbound| outbound.mode)
+    }
+
+    pub(super) fn changes_units(&self) -> bool {
+        self.edits.iter().any(|edit| edit.path.starts_with(UNITS))
+    }
+
+    pub(super) fn changes_nothing(&self) -> bool {
+        self.edits.is_empty()
+            && self.starts.is_empty()
+            && self.image.archive.is_none()
+            && self.view.as_ref().is_none_or(PodView::is_current)
     }
 
     pub(super) fn show(&self, job: &Job) {
-        if let Some(archive) = &self.archive {
-            (job.say)(&format!("would load {}", archive.display()));
+        if let Some(archive) = &self.image.archive {
+            job.say(format_args!("would load {}", archive.display()));
         }
-        for edit in &self.edits {
-            (job.say)(&format!("would write {}", edit.path.display()));
-            if edit.path == Path::new(CONFIG) || edit.path == job.manifest() {
-                let text = String::from_utf8_lossy(&edit.contents);
-                text.lines().for_each(|line| (job.say)(&format!("    {line}")));
+        for edit in self.view.iter().flat_map(|view| &view.writes).chain(&self.edits) {
+            job.say(format_args!("would write {}", edit.path.display()));
+            if edit.path == Path::new(CONFIG) || Some(&edit.path) == self.method.manifest().as_ref()
+            {
+                let text = String::from_utf8_lossy(edit.contents());
+                text.lines().for_each(|line| job.say(format_args!("    {line}")));
             }
         }
-        (job.say)("every check passed; nothing was changed");
+        for path in self.view.iter().flat_map(|view| &view.removals) {
+            job.say(format_args!("would remove {}", path.display()));
+        }
+        self.starts.iter().for_each(|unit| job.say(format_args!("would start {unit}")));
+        self.advice.iter().for_each(|line| job.say(line));
+        job.say("every check passed; nothing was changed");
+    }
+
+    /// The program and the units, and which units must then be started.
+    fn add_host_files(
+        &mut self,
+        job: &Job,
+        watched: &BTreeSet<PathBuf>,
+        process: Option<&Process>,
+        receipt: &mut Receipt,
+    ) -> Result<(), InstallError> {
+        if !units::systemd_is_running() {
+            job.warn(
+                "systemd is not running, so have your init system run `sourcepin pin` before kubelet, \
+                 and `sourcepin refresh` every few minutes",
+            );
+            return Ok(());
+        }
+        let HostFiles { program, mut edits } = HostFiles::plan(&self.method, watched, receipt)?;
+        edits.retain(Edit::is_needed);
+        let changes = |path: &Path| edits.iter().any(|edit| edit.path == path);
+        let wanted: &[_] = if self.method.is_pod() {
+            &[units::REFRESH_PATH, units::REFRESH_TIMER]
+        } else {
+            &[units::SERVICE]
+        };
+        let is_outdated = !self.method.is_pod()
+            && (changes(&program)
+                || process.is_some_and(|it| !systemd::runs_program(it, &program)));
+        let must_start = |unit: &&str| {
+            is_outdated
+                || changes(&Path::new(UNITS).join(unit))
+                || !self.before.active_units.contains(unit)
+        };
+        self.starts = wanted.iter().copied().filter(must_start).collect();
+        self.replaces = process.filter(|_| self.starts.contains(&units::SERVICE)).cloned();
+        self.edits.append(&mut edits);
+        Ok(())
+    }
+
+    fn manifest_edit(
+        &mut self,
+        job: &Job,
+        request: &InstallRequest,
+        mounts: &BTreeSet<PathBuf>,
+        receipt: &mut Receipt,
+    ) -> Result<Option<Edit>, InstallError> {
+        let Some(path) = self.method.manifest() else { return Ok(None) };
+        let new = manifest::render(self.mode(), &request.image, self.admin, mounts);
+        if let Some(old) = read(&path)? {
+            if !manifest::same_pod(&old, new.as_bytes()) {
+                self.replaces = self.method.process();
+            }
+            if !receipt.manifest.iter().chain([&new]).any(|ours| ours.as_bytes() == old) {
+                job.say(format_args!(
+                    "the manifest was edited; that version goes to {EDITED_MANIFEST}"
+                ));
+                self.edits.push(Edit::file(EDITED_MANIFEST, old, 0o600));
+            }
+        }
+        receipt.images.extend(self.image.is_new.then(|| request.image.clone()));
+        receipt.manifest = Some(new.clone());
+        receipt.manifests = path.parent().map(Into::into);
+        Ok(Some(Edit::file(path, new, 0o600)))
     }
 }
 
-/// Whether the runtime has the image already. It is a fault if it will not get it either.
-fn check_image(request: &Request) -> Result<bool, InstallError> {
-    match &request.supply {
-        Supply::Assumed => Ok(true),
-        Supply::Loaded if image::is_loaded(&request.image)? => Ok(true),
-        Supply::Loaded => Err(InstallError::Failed(format!(
-            "the image {} is not loaded: give --image-archive, or pull it first",
-            request.image
-        ))),
-        Supply::Archive(archive) => {
-            image::check_archive(archive, &request.image)?;
-            image::is_loaded(&request.image)
+impl Before {
+    async fn observe(
+        method: &Method,
+        config: &Config,
+        admin: Option<SocketAddr>,
+        netlink: &Netlink,
+    ) -> Self {
+        let mut pinning = None;
+        if let Some(admin) = admin {
+            let expected = Expected { method, admin, listeners: &[], replaces: None };
+            pinning = expected.check().await.is_ok().then_some(admin);
+        }
+        let all = units::ALL.into_iter().filter(|_| units::systemd_is_running());
+        let active_units: Vec<_> = all.filter(|unit| systemd::is_active(unit)).collect();
+        Self {
+            installed: method
+                .manifest()
+                .map_or(active_units.contains(&units::SERVICE), |it| it.exists()),
+            process: method.process().is_some(),
+            route: route::installed_pins(config, netlink).await.iter().next().is_some(),
+            copies: Path::new(STATE).exists(),
+            pinning,
+            active_units,
         }
     }
 }
 
-fn advice(request: &Request, config: &Config) -> Vec<&'static str> {
+/// An edited config is kept as it is. One that `install` wrote follows `--admin` and `--listen`.
+fn load_config(
+    job: &Job,
+    request: &InstallRequest,
+    method: &Method,
+    receipt: &mut Receipt,
+) -> Result<Loaded, InstallError> {
+    let (origin, mut files) = (Origin::File(CONFIG.into()), Files::default());
+    let exists = Path::new(CONFIG).symlink_metadata().is_ok();
+    let mut config = if exists {
+        Config::load(&origin, &mut files)?
+    } else {
+        let manifest = method.manifest();
+        let text = config::generate(request, manifest.as_deref().and_then(Path::parent));
+        Config::parse(receipt.config.insert(text), &origin, &mut files)?
+    };
+    let (old_addresses, old_admin) =
+        (preflight::listen_addresses(&config), preflight::admin(&config).ok());
+    let on_disk = read(Path::new(CONFIG))?;
+    let generated = receipt
+        .config
+        .as_mut()
+        .filter(|text| on_disk.as_ref().is_none_or(|it| it == text.as_bytes()));
+    let mut edit = None;
+    if let Some(text) = generated {
+        *text = config::with_ports(text, &config, request);
+        config = Config::parse(text, &origin, &mut files)?;
+        edit = Some(Edit::file(CONFIG, text.as_str(), 0o644)).filter(Edit::is_needed);
+    }
+    if edit.is_none() {
+        job.say(format_args!("keeping {CONFIG}"));
+    }
+    Ok(Loaded { config, files, edit, old_addresses, old_admin })
+}
+
+async fn check_address(job: &Job, config: &Config, netlink: &Netlink) -> Result<Pins, Refusal> {
+    let choice = preflight::address(config, netlink).await?;
+    let unchecked = "; there is no peer certificate to check it against yet";
+    let remark = if config.etcd.dial_cert.is_none() { unchecked } else { "" };
+    job.say(format_args!("the address to pin is {}: {}{remark}", choice.pins, choice.why));
+    Ok(choice.pins)
+}
+
+fn advice(request: &InstallRequest, config: &Config, method: &Method) -> Vec<String> {
     let tunnel = config.outbound_in(Mode::Tunnel).map(|outbound| outbound.listen.port());
     let lines = [
-        (!request.wait, "the pod starts when kubelet does"),
-        (
-            config.etcd.path.is_some() && !config.etcd.was_read,
-            "run `sourcepin install` again once etcd has its manifest",
-        ),
+        (!request.wait && method.is_pod(), "the pod starts when kubelet does"),
         (
             tunnel.is_some()
-                && uninstall::loopback_proxy(&config.etcd.settings.environment) != tunnel,
-            "etcd does not use the tunnel yet: set its HTTPS_PROXY with the release's kubeadm patch",
+                && dependents::loopback_proxy(&config.etcd.settings.environment) != tunnel,
+            "etcd does not use the tunnel yet: set its HTTPS_PROXY, on kubeadm with the release's patch",
         ),
     ];
-    lines.into_iter().filter_map(|(applies, line)| applies.then_some(line)).collect()
+    let damaged = config.unreadable.iter().filter(|file| file.path.exists());
+    let warnings = damaged.map(|file| format!("warning: {}", file.problem));
+    warnings
+        .chain(lines.into_iter().filter(|(applies, _)| *applies).map(|(_, line)| line.to_owned()))
+        .collect()
 }

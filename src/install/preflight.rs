@@ -1,67 +1,91 @@
-//! What must hold before anything is written. Each check returns the faults that it finds.
+//! What must hold before anything is written.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::io::ErrorKind;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use socket2::{Domain, Socket, Type};
 
-use super::{CONFIG, Job, manifest, read};
+use super::edit::read;
+use super::error::{ImageError, Refusal};
+use super::manifest;
+use super::method::{Method, image_store};
+use super::request::{ImageSource, InstallRequest};
 use crate::config::{Config, Mode};
-use crate::node::Netlink;
+use crate::distribution::Distribution;
+use crate::files::{Files, entries};
+use crate::node::{Choice, Netlink};
+use crate::protection::access::pod_can_read;
+use crate::protection::paths::{CONFIG_FOLDER, MANIFEST_NAME, MANIFESTS};
+use crate::protection::{Copies, files_below};
 use crate::route;
 
-/// Says what will be pinned, if it is local and etcd's peers will accept it.
-pub(super) async fn address(config: &Config, netlink: &Netlink) -> Result<String, String> {
-    let choice = route::choose_source(config, netlink).await.map_err(|error| error.to_string())?;
-    let chosen = format!("the address to pin is {}: {}", choice.pins, choice.why);
-    if config.etcd.dial_cert.is_none() {
-        return Ok(format!("{chosen}; there is no peer certificate to check it against yet"));
-    }
-    route::certify(config, choice.pins).await.map_err(|error| error.to_string())?;
-    Ok(chosen)
+/// What the runtime has of the image, and what it is to be given.
+#[derive(Default)]
+pub(super) struct ImagePlan {
+    pub(super) archive: Option<PathBuf>,
+    /// The runtime has no image of this name yet.
+    pub(super) is_new: bool,
 }
 
-/// etcd's files may all be yet to come, on a node about to join. One that is there must be sound.
-pub(super) fn etcd_files(config: &Config) -> impl Iterator<Item = String> {
-    let is_fault = |path: &PathBuf| path.exists() || !path.starts_with("/etc/kubernetes");
-    config
-        .unreadable
-        .iter()
-        .filter(move |gap| is_fault(&gap.path))
-        .map(|gap| gap.problem.to_string())
+/// What will be pinned, if it is local and etcd's peers will accept it.
+pub(super) async fn address(config: &Config, netlink: &Netlink) -> Result<Choice, Refusal> {
+    let choice = route::choose_source(config, netlink).await.map_err(Refusal::Address)?;
+    route::certify(config, choice.pins).await.map_err(Refusal::Address)?;
+    Ok(choice)
 }
 
-/// Where kubelet's probes go.
-pub(super) fn admin(config: &Config) -> Result<SocketAddr, String> {
+/// The pin is chosen by etcd's settings and checked against its peer certificate, so those must be
+/// sound if they are there. On a node that is about to join, they are yet to come.
+pub(super) fn etcd_files(config: &Config, method: &Method) -> Vec<Refusal> {
+    let etcd = &config.etcd;
+    let decides_the_pin =
+        |path: &Path| [etcd.path.as_deref(), etcd.settings.peer.dial_cert()].contains(&Some(path));
+    let is_awaited = |path: &Path| {
+        path.starts_with(MANIFESTS)
+            || matches!(method, Method::StaticPod { manifests } if path.starts_with(manifests))
+    };
+    let faults = config.unreadable.iter().filter(|file| {
+        if file.path.exists() {
+            decides_the_pin(&file.path)
+        } else {
+            file.may_be_typo && !is_awaited(&file.path)
+        }
+    });
+    faults.map(|file| Refusal::EtcdFile(file.problem.to_string())).collect()
+}
+
+/// Where `install` and kubelet's probes reach the admin port.
+pub(super) fn admin(config: &Config) -> Result<SocketAddr, Refusal> {
     match config.admin {
         Some(at) if at.ip().is_loopback() => Ok(at),
         Some(at) if at.ip() == Ipv4Addr::UNSPECIFIED => Ok((Ipv4Addr::LOCALHOST, at.port()).into()),
         Some(at) if at.ip() == Ipv6Addr::UNSPECIFIED => Ok((Ipv6Addr::LOCALHOST, at.port()).into()),
-        _ => Err(format!(
-            "kubelet probes the pod on loopback, so {CONFIG} needs `admin`, on a loopback or \
-             wildcard address"
-        )),
+        _ => Err(Refusal::AdminOffLoopback),
     }
 }
 
-/// A running pod holds its own ports, and is unready if it lacks one.
-pub(super) fn ports(config: &Config, pod_runs: bool) -> Vec<String> {
+/// Every address that sourcepin listens on. A listener on a port of etcd's waits until etcd has moved.
+pub(super) fn listen_addresses(config: &Config) -> Vec<SocketAddr> {
     let tunnel = config.outbound_in(Mode::Tunnel).map(|outbound| outbound.listen);
-    // A listener on a port of etcd's waits until etcd has been moved.
-    let open = config.listeners.iter().filter(|listener| listener.claimed_by.is_none());
+    let open = config.listeners.iter().filter(|listener| !listener.is_closed());
+    config.admin.into_iter().chain(tunnel).chain(open.map(|listener| listener.listen)).collect()
+}
+
+/// `held` are the addresses that the running sourcepin has already.
+pub(super) fn ports(config: &Config, method: &Method, held: &[SocketAddr]) -> Vec<Refusal> {
     let lowest = fs::read_to_string("/proc/sys/net/ipv4/ip_unprivileged_port_start");
     let lowest = lowest.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(1024);
     let fault = |at: SocketAddr| {
-        if at.port() < lowest {
-            return Some(format!("the pod is not root, so it cannot listen on {at}"));
+        if method.is_pod() && at.port() < lowest {
+            return Some(Refusal::PrivilegedPort(at));
         }
-        (!pod_runs && is_taken(at))
-            .then(|| format!("{at} is in use; `ss -ltnp sport = :{}` shows by what", at.port()))
+        let is_held = held.iter().any(|own| own.port() == at.port());
+        (!is_held && is_taken(at)).then_some(Refusal::PortInUse { at })
     };
-    let all = config.admin.into_iter().chain(tunnel).chain(open.map(|listener| listener.listen));
-    all.filter_map(fault).collect()
+    listen_addresses(config).into_iter().filter_map(fault).collect()
 }
 
 /// Binds without listening, so that no client is ever accepted.
@@ -74,19 +98,68 @@ fn is_taken(address: SocketAddr) -> bool {
 }
 
 /// kubelet runs every file in its folder, whatever the extension, unless the name begins with a dot.
-pub(super) fn stray_copies(job: &Job) -> Vec<String> {
-    let entries = crate::files::entries(&job.manifests);
-    let visible = entries.filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
-    let others =
-        visible.map(|entry| entry.path()).filter(|path| path.is_file() && *path != job.manifest());
-    let strays = others
-        .filter(|path| read(path).ok().flatten().is_some_and(|it| manifest::runs_sourcepin(&it)));
-    strays
-        .map(|path| {
-            format!(
-                "kubelet also runs sourcepin from {}: move it out of that folder",
-                path.display()
-            )
-        })
-        .collect()
+pub(super) fn stray_manifests(manifests: &Path) -> Vec<Refusal> {
+    let others = entries(manifests).filter(|entry| {
+        !entry.file_name().as_encoded_bytes().starts_with(b".")
+            && entry.file_name() != MANIFEST_NAME
+    });
+    let runs_sourcepin = |path: &PathBuf| {
+        path.is_file() && read(path).ok().flatten().is_some_and(|it| manifest::runs_sourcepin(&it))
+    };
+    others.map(|entry| entry.path()).filter(runs_sourcepin).map(Refusal::StrayManifest).collect()
+}
+
+/// It is a fault if the runtime neither has the image nor will get it.
+pub(super) fn image(request: &InstallRequest) -> Result<ImagePlan, ImageError> {
+    let (store, name) = (image_store(), &request.image);
+    match &request.image_source {
+        ImageSource::Assumed => Ok(ImagePlan::default()),
+        ImageSource::Loaded if store.has(name)? => Ok(ImagePlan::default()),
+        ImageSource::Loaded => Err(ImageError::NotLoaded(name.clone())),
+        ImageSource::Archive(archive) if store.has_archive(archive, name)? => {
+            Ok(ImagePlan::default())
+        }
+        ImageSource::Archive(archive) => {
+            Ok(ImagePlan { archive: Some(archive.clone()), is_new: !store.has(name)? })
+        }
+    }
+}
+
+/// The folders in whose place the pod needs copies, now or after a join.
+pub(super) fn mounts(copies: &Copies, refusals: &mut Vec<Refusal>) -> BTreeSet<PathBuf> {
+    let settings = Distribution::detect().and_then(Distribution::settings_file);
+    let mut mounts = BTreeSet::from_iter(settings.and_then(|path| Copies::mount_for(&path)));
+    for original in &copies.needed {
+        match Copies::mount_for(original) {
+            Some(mount) => drop(mounts.insert(mount)),
+            None if original.exists() => refusals.push(Refusal::Unmountable(original.clone())),
+            None => {}
+        }
+    }
+    // A mount inside a read-only one would have no folder to go on.
+    let is_inside_another =
+        |mount: &&PathBuf| mount.parent().is_some_and(|parent| mounts.contains(parent));
+    mounts.iter().filter(|mount| !is_inside_another(mount)).cloned().collect()
+}
+
+/// The pod must be able to read each key that a listener needs, and each file that it reads in the
+/// config's folder. It must not be able to read a CA's key there.
+pub(super) fn pod_access(files: &Files, copies: &Copies) -> Vec<Refusal> {
+    let folder = Path::new(CONFIG_FOLDER);
+    let in_place = files
+        .paths()
+        .filter_map(|path| path.canonicalize().ok())
+        .filter(|it| it.starts_with(folder));
+    let closed = in_place.filter(|path| !pod_can_read(folder, path));
+    let unreadable = closed.chain(copies.withheld.iter().cloned()).map(Refusal::PodCannotRead);
+    let exposed = files_below(folder)
+        .into_iter()
+        .filter(|path| is_ca_key(path) && !path.is_symlink() && pod_can_read(folder, path));
+    unreadable.chain(exposed.map(|path| Refusal::CaKeyExposed { path })).collect()
+}
+
+/// As kubeadm, k3s, cfssl and kubespray name them.
+fn is_ca_key(path: &Path) -> bool {
+    let name = format!("-{}", path.file_name().unwrap_or_default().to_string_lossy());
+    name.ends_with("-ca.key") || name.ends_with("-ca-key.pem")
 }

@@ -10,6 +10,7 @@ use crate::distribution::Distribution;
 use crate::etcd::Process;
 use crate::etcd::settings::Flags;
 use crate::files::Files;
+use crate::from_host;
 
 /// keepalived's default, when it is packaged and when it is built from source.
 const KEEPALIVED_FILES: [&str; 2] =
@@ -28,6 +29,9 @@ pub(crate) fn find(files: &mut Files) -> Found {
 
 /// Also looks for kube-vip in `manifests`, a folder of static pods that is not the usual one.
 pub(crate) fn find_with_manifests(manifests: Option<&Path>, files: &mut Files) -> Found {
+    if let Some(found) = from_host::read(from_host::VIPS, files) {
+        return found;
+    }
     let (mut found, mut read) = (Found::default(), Files::default());
     let distribution = Distribution::detect();
     for (path, id) in keepalived_instances(distribution, &mut read) {

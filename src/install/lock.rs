@@ -1,0 +1,39 @@
+//! Lets one `install`, `uninstall` or `refresh` run at a time.
+
+use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use super::error::{InstallError, Refusal, cannot};
+
+const LOCK: &str = "/run/sourcepin-install.lock";
+/// Long enough for a refresh to end.
+const PATIENCE: Duration = Duration::from_secs(15);
+
+/// Others are kept out until the result is dropped.
+pub(super) fn take() -> Result<File, InstallError> {
+    let (file, start) = (open()?, Instant::now());
+    while file.try_lock().is_err() {
+        if start.elapsed() > PATIENCE {
+            return Err(Refusal::Busy.into());
+        }
+        sleep(Duration::from_millis(100));
+    }
+    Ok(file)
+}
+
+/// [`take`], however long an install takes.
+pub(super) fn wait_for() -> Result<File, InstallError> {
+    let file = open()?;
+    file.lock().map_err(cannot(format!("lock {LOCK}")))?;
+    Ok(file)
+}
+
+fn open() -> Result<File, InstallError> {
+    if !nix::unistd::geteuid().is_root() {
+        return Err(Refusal::NotRoot.into());
+    }
+    let opened = File::options().append(true).create(true).mode(0o600).open(LOCK);
+    opened.map_err(cannot(format!("open {LOCK}")))
+}

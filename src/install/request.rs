@@ -1,0 +1,71 @@
+//! What the operator asked for.
+
+use std::fmt::Display;
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use ipnet::IpNet;
+
+use crate::config::Mode;
+
+/// What `install` and `uninstall` are both told.
+pub(crate) struct Job {
+    /// kubelet's `staticPodPath`, if it was given.
+    pub(crate) manifests: Option<PathBuf>,
+    pub(crate) dry_run: bool,
+    /// How long sourcepin may take to start or stop.
+    pub(crate) timeout: Duration,
+    /// Prints one line of progress.
+    pub(crate) print: fn(&str),
+}
+
+pub(crate) struct InstallRequest {
+    pub(crate) mode: Option<Mode>,
+    pub(crate) source: Option<IpAddr>,
+    pub(crate) vips: Vec<IpNet>,
+    pub(crate) admin: Option<SocketAddr>,
+    pub(crate) listener: Option<ListenerRequest>,
+    /// A systemd service, even where a static pod is usual.
+    pub(crate) systemd: bool,
+    pub(crate) image: String,
+    pub(crate) image_source: ImageSource,
+    /// False where kubelet does not run yet.
+    pub(crate) wait: bool,
+}
+
+/// The listener between haproxy and etcd.
+pub(crate) struct ListenerRequest {
+    pub(crate) listen: SocketAddr,
+    pub(crate) allow_from: Vec<IpNet>,
+    pub(crate) proxy_protocol_from: Vec<IpNet>,
+}
+
+/// How the image gets to the container runtime.
+pub(crate) enum ImageSource {
+    /// It is there already, which is checked.
+    Loaded,
+    Archive(PathBuf),
+    /// It is there or can be pulled, which is not checked.
+    Assumed,
+}
+
+pub(crate) struct UninstallRequest {
+    /// Also remove the files that the operator has edited.
+    pub(crate) purge: bool,
+    /// Go on even if etcd depends on sourcepin.
+    pub(crate) force: bool,
+}
+
+impl Job {
+    /// The last line of a run that changed nothing, and would not have. Scripts look for it.
+    pub(super) const UNCHANGED: &str = "nothing had to change";
+
+    pub(super) fn say(&self, line: impl Display) {
+        (self.print)(&line.to_string());
+    }
+
+    pub(super) fn warn(&self, line: impl Display) {
+        self.say(format_args!("warning: {line}"));
+    }
+}

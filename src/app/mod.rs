@@ -217,7 +217,7 @@ async fn housekeeping(proxy: Arc<Proxy>, relay: tokio::runtime::Handle, telemetr
         telemetry.write_due_marks();
         let proxy = proxy.clone();
         relay.spawn(async move {
-            crate::relay::release_idle_pipes();
+            crate::relay::tick();
             proxy.review_limits();
         });
     }

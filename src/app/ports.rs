@@ -5,7 +5,6 @@ use std::io::{self, ErrorKind};
 use std::sync::Arc;
 use std::time::Duration;
 
-use socket2::SockRef;
 use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
@@ -145,7 +144,7 @@ struct Acceptor {
 }
 
 impl Acceptor {
-    async fn run(mut self, first: Option<std::net::TcpListener>) {
+    async fn run(self, first: Option<std::net::TcpListener>) {
         let mut listener = first.and_then(|socket| TcpListener::from_std(socket).ok());
         let listener = loop {
             if let Some(listener) = listener {
@@ -165,16 +164,7 @@ impl Acceptor {
         };
         loop {
             let (stream, from) = socket::accept(&listener, report).await;
-            let frontend = {
-                let frontend = self.frontend.borrow_and_update();
-                if let Some(new) = frontend.as_ref().filter(|_| frontend.has_changed()) {
-                    // This connection inherited the old config's time-outs.
-                    for socket in [SockRef::from(&listener), SockRef::from(&stream)] {
-                        let _ = socket::tune(socket, new.config.timeouts.dead_peer);
-                    }
-                }
-                frontend.clone()
-            };
+            let frontend = self.frontend.borrow().clone();
             match frontend {
                 Some(frontend) => frontend.admit(stream, from),
                 None => admin.admit(stream, from).await,
@@ -206,7 +196,7 @@ impl Acceptor {
 }
 
 fn listen(bind: Bind, frontend: Option<&Frontend>) -> io::Result<std::net::TcpListener> {
-    bind.listen(frontend.map(|frontend| frontend.config.timeouts.dead_peer))
+    bind.listen(frontend.is_some())
 }
 
 fn cannot_listen(bind: Bind, error: &io::Error) -> String {

@@ -125,9 +125,8 @@ impl Frontend {
     }
 
     pub(super) fn dialler(&self) -> Dialler {
-        let timeouts = self.config.timeouts;
         let pins = self.proxy.pins.borrow().pins();
-        Dialler { pins, connect_timeout: timeouts.connect, dead_peer: timeouts.dead_peer }
+        Dialler { pins, connect_timeout: self.config.timeouts.connect }
     }
 }
 

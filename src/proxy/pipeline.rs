@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::{FutureExt, join};
 use tokio::net::TcpStream;
@@ -56,11 +57,12 @@ async fn serve(
     connection: Connection,
     _permit: ConnectionPermit,
 ) {
+    let dead_peer = frontend.config.timeouts.dead_peer;
     // Boxed, so that a long-lived task does not keep the memory that setting up needed. It also
     // consumes the frontend, so that no old config is kept alive.
     let result = match Box::pin(establish(frontend, *accepted, &connection)).await {
         Ok(Established { legs, late_checks }) => {
-            join(record_open(&connection, late_checks), relay(legs, &connection)).await.1
+            join(record_open(&connection, late_checks), relay(legs, dead_peer, &connection)).await.1
         }
         Err(error) => Err(error),
     };
@@ -94,20 +96,25 @@ async fn record_open(connection: &Connection, late_checks: Vec<LateCheck>) {
     connection.open();
 }
 
-async fn relay(legs: Legs, connection: &Connection) -> Result<(), ConnectionError> {
+async fn relay(
+    legs: Legs,
+    dead_peer: Duration,
+    connection: &Connection,
+) -> Result<(), ConnectionError> {
     match legs {
-        Legs::Plain(relay) => run(relay, connection).await,
-        Legs::Tls(relay) => run(relay, connection).await,
+        Legs::Plain(relay) => run(relay, dead_peer, connection).await,
+        Legs::Tls(relay) => run(relay, dead_peer, connection).await,
     }
 }
 
 async fn run<L: Leg>(
     mut relay: Box<Relay<L>>,
+    dead_peer: Duration,
     connection: &Connection,
 ) -> Result<(), ConnectionError> {
     let count = |from, bytes| {
         let direction = if from == Endpoint::Client { Direction::Up } else { Direction::Down };
         connection.moved(direction, bytes as u64);
     };
-    Ok(relay.run(count).await?)
+    Ok(relay.run(dead_peer, count).await?)
 }

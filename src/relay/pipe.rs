@@ -30,8 +30,8 @@ pub(super) struct Pipe {
     unsent: usize,
 }
 
-/// Closes the pipes that nobody has borrowed. Call it now and then.
-pub(crate) fn release_idle_pipes() {
+/// Closes the pipes that nobody has borrowed.
+pub(super) fn release_idle() {
     IDLE.take();
 }
 

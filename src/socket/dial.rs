@@ -6,16 +6,16 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::sys::socket::{setsockopt, sockopt::IpBindAddressNoPort};
-use socket2::{Domain, SockRef, Socket, Type};
+use socket2::{Domain, Socket, Type};
 use tokio::net::TcpStream;
 
+use super::options::prepare_for_relaying;
 use crate::node::Pins;
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Dialler {
     pub(crate) pins: Pins,
     pub(crate) connect_timeout: Duration,
-    pub(crate) dead_peer: Duration,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -48,7 +48,7 @@ impl Dialler {
         let source = self.pins.toward(to.ip()).ok_or(DialError::Unpinned(to))?;
         let make = || {
             let socket = Socket::new(Domain::for_address(to), Type::STREAM.nonblocking(), None)?;
-            super::tune(SockRef::from(&socket), self.dead_peer)?;
+            prepare_for_relaying(&socket)?;
             // The port is then picked at connect time, where each destination has the whole range.
             setsockopt(&socket, IpBindAddressNoPort, &true)?;
             // The handshake's last segment then waits, briefly, to travel with the first data.

@@ -7,6 +7,8 @@ use std::time::Duration;
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, TcpStream};
 
+use super::options::prepare_for_relaying;
+
 /// The kernel lowers it to `net.core.somaxconn`.
 const BACKLOG: i32 = 4096;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(5);
@@ -26,9 +28,9 @@ impl Bind {
         Self { address, v6_only: address.is_ipv6() && address.ip().is_unspecified() && shared }
     }
 
-    /// The address need not be on the node yet: a VIP comes and goes. With `dead_peer`, the
-    /// connections are set up to be relayed.
-    pub(crate) fn listen(self, dead_peer: Option<Duration>) -> io::Result<std::net::TcpListener> {
+    /// The address need not be on the node yet: a VIP comes and goes. `is_relayed` is false for
+    /// the admin port.
+    pub(crate) fn listen(self, is_relayed: bool) -> io::Result<std::net::TcpListener> {
         let socket =
             Socket::new(Domain::for_address(self.address), Type::STREAM.nonblocking(), None)?;
         socket.set_reuse_address(true)?;
@@ -38,7 +40,9 @@ impl Bind {
         } else {
             socket.set_freebind_v4(true)?;
         }
-        dead_peer.map_or(Ok(()), |limit| super::tune((&socket).into(), limit))?;
+        if is_relayed {
+            prepare_for_relaying(&socket)?;
+        }
         socket.bind(&self.address.into())?;
         socket.listen(BACKLOG)?;
         // The client's opening is then acknowledged by the answer to it, which saves a packet.
@@ -55,7 +59,7 @@ pub(crate) async fn accept(
     let mut pause = SHORTEST_PAUSE;
     loop {
         match listener.accept().await {
-            Ok((stream, from)) => return (stream, super::canonical(from)),
+            Ok((stream, from)) => return (stream, canonical(from)),
             Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
             Err(error) => {
                 report(&error);
@@ -64,4 +68,10 @@ pub(crate) async fn accept(
             }
         }
     }
+}
+
+/// Gives an IPv4 address that came through a dual-stack socket as IPv4.
+pub(crate) fn canonical(mut address: SocketAddr) -> SocketAddr {
+    address.set_ip(address.ip().to_canonical());
+    address
 }

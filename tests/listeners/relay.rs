@@ -192,6 +192,38 @@ fn a_stream_that_is_recorded_as_closed_still_reaches_a_reader_that_is_late() {
 }
 
 #[test]
+fn a_client_that_pauses_or_reads_slowly_gets_its_whole_stream_as_it_does_without_sourcepin() {
+    /// Several times `dead_peer`. Reading 1 KiB a second leaves the window shut for all of it.
+    const SLOW_SECONDS: usize = 7;
+    lab::run(|lab| {
+        let rig = Rig::start(lab, "", "timeouts: {dead_peer: 2s}");
+        let direct = Upstream::new(&rig.site.node, "192.168.9.150:2378");
+        let open_direct = || (rig.send("192.168.9.150:2378", b"ping"), direct.expect(b"ping"));
+        let mut stream = vec![0; 16 << 20];
+        fastrand::Rng::with_seed(0).fill(&mut stream);
+        let stream = &stream;
+        thread::scope(|scope| {
+            for bytes_a_second in [0, 1024] {
+                for (mut client, mut server) in [open_direct(), rig.open()] {
+                    scope.spawn(move || server.write_all(stream).unwrap());
+                    scope.spawn(move || {
+                        for second in 0..SLOW_SECONDS {
+                            thread::sleep(Duration::from_secs(1));
+                            expect(
+                                &mut client,
+                                &stream[second * bytes_a_second..][..bytes_a_second],
+                            );
+                        }
+                        expect(&mut client, &stream[SLOW_SECONDS * bytes_a_second..]);
+                        assert_eq!(read_to_end(&mut client), "");
+                    });
+                }
+            }
+        });
+    });
+}
+
+#[test]
 fn a_reset_from_either_side_arrives_as_a_reset() {
     lab::run(|lab| {
         let rig = Rig::start(lab, "", "");

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::net::UdpSocket;
+use std::time::Duration;
 
 use serde_json::json;
 
@@ -132,19 +133,33 @@ fn is_watched(rig: &Rig, end: &End) -> bool {
 }
 
 #[test]
-fn a_reader_that_stalls_for_good_is_cut_and_timed_out() {
+fn a_stalled_reader_is_kept_while_it_answers_window_probes_and_timed_out_once_it_stops() {
     lab::run(|lab| {
-        let rig = Rig::start(lab, &config_with(&[("dead_peer: 100s", "dead_peer: 3s")]));
+        let rig = Rig::start(lab, &config_with(&[("dead_peer: 100s", "dead_peer: 2s")]));
         let baseline = rig.baseline();
         let mut pairs =
-            each_way_and_side().map(|(way, side)| (rig.pair(way), side)).collect::<Vec<_>>();
-        for (pair, side) in &mut pairs {
-            let writer = if *side == Side::Client { &mut pair.upstream } else { &mut pair.client };
-            writer.send_until_blocked();
+            each_way_and_side().map(|(way, side)| (rig.pair(way), way, side)).collect::<Vec<_>>();
+        std::thread::scope(|scope| {
+            for (pair, _, side) in &mut pairs {
+                let writer =
+                    if *side == Side::Client { &mut pair.upstream } else { &mut pair.client };
+                scope.spawn(|| writer.send_until_blocked());
+            }
+        });
+        std::thread::sleep(Duration::from_secs(5));
+        assert_eq!(rig.count("connections_active"), pairs.len());
+
+        for (host, vanished) in [(&rig.client, Side::Client), (&rig.upstream, Side::Upstream)] {
+            blackholed(host, || {
+                // The tunnel's client is on the node, where it cannot be cut off.
+                let is_cut_off =
+                    |way, side| side == vanished && (way, side) != (Way::Tunnel, Side::Client);
+                for (pair, ..) in pairs.iter().filter(|(_, way, side)| is_cut_off(*way, *side)) {
+                    rig.assert_outcome(pair.client_address, "timed_out");
+                }
+            });
         }
-        for (pair, _) in &pairs {
-            rig.assert_outcome(pair.client_address, "timed_out");
-        }
+        drop(pairs);
         rig.assert_back_at(baseline);
     });
 }

@@ -8,7 +8,12 @@ TEST_PREREQS :=
 .DEFAULT_GOAL := build
 -include mk/*.mk
 
-.PHONY: build tools test lint soak
+.PHONY: build tools test build-tests run-tests lint soak
+
+TOOLS := target/tools/bin
+SUITES := target/suites.json
+# Prints the shell scripts, whatever their names.
+SHELL_SCRIPTS := git grep -lzE '^\#(!.*\b(ba)?sh\b| shellcheck shell=)' -- ':!*.md' ':!*.rs' ':!*.snap'
 
 build:
 	cargo build --locked --release
@@ -16,15 +21,27 @@ build:
 tools:
 	@scripts/tools.sh $(sort $(TOOL_GROUPS))
 
-# The tests mostly wait for etcd, so more of them run at once than there are cores.
-test: tools $(TEST_PREREQS)
-	RUST_TEST_THREADS=$${RUST_TEST_THREADS:-4} cargo test --locked --no-fail-fast
+test: tools build-tests
+	@$(MAKE) --no-print-directory run-tests
 
-# Clippy type-checks every target, so it stands in for `cargo check` with all features.
-lint: tools
+# Cargo finds each folder of tests/ that has a main.rs.
+build-tests: $(TEST_PREREQS)
+	@mkdir -p $(dir $(SUITES))
+	cargo test --locked --no-run --message-format json-render-diagnostics >$(SUITES)
+
+run-tests:
+	scripts/run_suites.py <$(SUITES)
+
+# `cargo check` is of the program alone, without the features that the tests' dependencies turn on.
+lint:
+	@scripts/tools.sh lint
 	cargo fmt --all --check
+	$(SHELL_SCRIPTS) | xargs -0 $(TOOLS)/shellcheck
+	$(TOOLS)/ruff check
+	$(TOOLS)/ruff format --check
+	git ls-files -z '*.py' ':!tests' | MYPYPATH=target/tools/pkg/py-rattler xargs -0 \
+		$(TOOLS)/mypy --strict --follow-imports silent --cache-dir target/mypy
 	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
 	cargo check --locked
-	git grep -lzE '^#(!.*\b(ba)?sh\b| shellcheck shell=)' -- ':!*.md' ':!*.rs' | xargs -0 target/tools/bin/shellcheck
 
 soak:: tools

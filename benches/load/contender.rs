@@ -2,48 +2,32 @@
 
 use serde::{Deserialize, Serialize};
 
-/// In the order of the tables' columns.
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum,
-)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Contender {
-    /// No relay. For etcd, no VIP either.
-    Direct,
-    Route,
-    Tunnel,
-    /// A listener.
     Sourcepin,
+    /// A copy of the same binary. Whatever separates the two is noise.
+    Twin,
+    /// An earlier sourcepin.
+    Before,
+    /// A bare epoll relay with no checks.
+    Floor,
     Haproxy2,
-    Haproxy2Splice,
     Haproxy3,
-    Haproxy3Splice,
     Nginx,
-    Gateway,
+    /// The same system with no sourcepin in it, and no VIP.
+    Without,
 }
 
 impl Contender {
-    pub fn label(self) -> &'static str {
+    /// Its name in the table, if it is something that a user could choose instead of sourcepin.
+    pub fn alternative(self) -> Option<&'static str> {
         match self {
-            Self::Direct => "direct",
-            Self::Route => "sourcepin route",
-            Self::Tunnel => "sourcepin tunnel",
-            Self::Sourcepin => "sourcepin",
-            Self::Haproxy2 => "haproxy 2.6",
-            Self::Haproxy2Splice => "haproxy 2.6, splice",
-            Self::Haproxy3 => "haproxy 3.0",
-            Self::Haproxy3Splice => "haproxy 3.0, splice",
-            Self::Nginx => "nginx",
-            Self::Gateway => "etcd gateway",
+            Self::Sourcepin | Self::Twin | Self::Before | Self::Floor => None,
+            Self::Haproxy2 => Some("haproxy 2.6"),
+            Self::Haproxy3 => Some("haproxy 3.0"),
+            Self::Nginx => Some("nginx"),
+            Self::Without => Some("no sourcepin or VIP"),
         }
-    }
-
-    pub fn is_ours(self) -> bool {
-        matches!(self, Self::Route | Self::Tunnel | Self::Sourcepin)
-    }
-
-    /// Whether it is another project's relay.
-    pub fn is_peer(self) -> bool {
-        !self.is_ours() && self != Self::Direct
     }
 }

@@ -1,135 +1,129 @@
-//! The benchmark under load. docs/benchmarks.md has its method.
-//!
-//! `make bench` runs it in full. `cargo test` runs its short form, which asserts no timing.
+//! The benchmark under load, which `make bench` runs. docs/benchmarks.md has its method.
 
-mod catalog;
+mod bench;
+mod chart;
+mod cluster;
 mod contender;
-mod grpc;
-mod loads;
-mod meter;
+mod explain;
+mod machine;
 mod relay;
 mod report;
 mod results;
-mod rig;
-mod rounds;
 
+use std::net::SocketAddr;
+use std::panic::{self, AssertUnwindSafe};
 use std::path::{Path, PathBuf};
-use std::{env, fs, process};
+use std::time::Instant;
+use std::{fs, process};
 
 use clap::Parser;
 use clap::builder::PossibleValuesParser;
 
-use catalog::{LOADS, Load};
-use contender::Contender;
-use results::Results;
-use rig::{Rig, Sizes};
-use rounds::Plan;
+use bench::Bench;
+use results::{Results, Row};
 
-const SHORT_FORM: &str = "every_load_gives_its_figures";
+type Load = fn(&Bench) -> Vec<Row>;
+
+/// In the order of the table.
+const LOADS: &[(&str, Load)] = &[
+    ("messages", relay::plain::messages),
+    ("connect", relay::plain::connect),
+    ("bulk", relay::plain::bulk),
+    ("latency", relay::plain::latency),
+    ("heartbeat", relay::plain::heartbeat),
+    ("terminate", relay::tls::terminate),
+    ("memory", relay::plain::memory),
+    ("apiserver", cluster::apiserver::write_latency),
+    ("etcd", cluster::etcd::cpu_per_put),
+    ("rest", cluster::etcd::at_rest),
+    ("recovery", cluster::route::recovery),
+    ("churn", cluster::route::churn),
+    ("explain", explain::large_log),
+];
 
 #[derive(Parser)]
 enum Command {
-    /// Measures, and writes JSON, tables and a chart.
+    /// Measures, prints the table, and keeps every sample in target/bench.
     Run(Run),
-    /// Rewrites docs/benchmarks.* from a run's JSON.
-    Publish { results: Option<PathBuf> },
+    /// Writes the last results into docs/benchmarks.* and README.md.
+    Publish,
+    /// Serves as the bare relay that the others are compared with.
+    #[command(hide = true)]
+    Floor { listen: SocketAddr, upstream: SocketAddr, work: relay::Work },
 }
 
 #[derive(clap::Args)]
 struct Run {
-    /// Default: all.
-    #[arg(value_parser = PossibleValuesParser::new(LOADS.iter().map(|load| load.name)))]
+    /// Default: all. The others keep their results, if those are of the same binary.
+    #[arg(value_parser = PossibleValuesParser::new(LOADS.iter().map(|(name, _)| name)))]
     loads: Vec<String>,
     /// The binary to measure.
     #[arg(long)]
     sourcepin: PathBuf,
-    /// Only these contenders.
-    #[arg(long, value_delimiter = ',')]
-    only: Vec<Contender>,
-    /// Default: as many as fit in each load's allowance.
+    /// An earlier binary, to run beside it.
     #[arg(long)]
-    rounds: Option<usize>,
-    /// How long each measurement lasts, as in `10s` to profile one.
-    #[arg(long, value_parser = humantime::parse_duration)]
-    window: Option<std::time::Duration>,
-    /// Replace these loads in the last full run's results, instead of writing chosen.json.
-    #[arg(long, requires = "loads", conflicts_with = "only")]
-    amend: bool,
+    before: Option<PathBuf>,
+    /// Runs each load once at a tiny size, to check that it works. The figures mean nothing.
+    #[arg(long)]
+    quick: bool,
 }
 
 fn main() {
-    let arguments: Vec<String> = env::args().skip(1).collect();
-    if !matches!(arguments.first().map(String::as_str), Some("run" | "publish" | "--help")) {
-        return as_a_test(&arguments);
-    }
     match Command::parse() {
         Command::Run(options) => lab::main(|lab| run(lab, &options)),
-        Command::Publish { results } => {
-            let path = results.unwrap_or_else(|| in_repository("target/bench/results.json"));
-            report::publish(&Results::read(&path), &in_repository("docs/benchmarks.md"));
-        }
+        Command::Publish => publish(),
+        Command::Floor { listen, upstream, work } => relay::floor::serve(listen, upstream, work),
     }
 }
 
 fn run(lab: &lab::Lab, options: &Run) {
-    let whole = options.loads.is_empty() && options.only.is_empty();
-    let name = if whole || options.amend { "results.json" } else { "chosen.json" };
-    let out = in_repository("target/bench").join(name);
-    let sourcepin = fs::canonicalize(&options.sourcepin)
-        .unwrap_or_else(|error| panic!("{}: {error}", options.sourcepin.display()));
-    let sizes = Sizes { window: options.window.unwrap_or(Sizes::FULL.window), ..Sizes::FULL };
-    let rig = Rig::new(lab, sourcepin, sizes);
-    let mut results = if options.amend { Results::read(&out) } else { Results::new(&rig) };
-
-    let chosen = |load: &&Load| {
-        options.loads.is_empty() || options.loads.iter().any(|name| name == load.name)
-    };
-    for load in LOADS.iter().filter(chosen) {
-        let mut contenders = load.contenders.to_vec();
-        contenders.retain(|contender| options.only.is_empty() || options.only.contains(contender));
-        rounds::run(&rig, load, &Plan { contenders, rounds: options.rounds }, &mut results, &out);
+    let bench = Bench::new(lab, &options.sourcepin, options.before.as_deref(), options.quick);
+    let path = results_path(if options.quick { "quick" } else { "results" });
+    let mut results = Results::new(machine::describe(&options.sourcepin));
+    if let Some(earlier) = Results::read(&path).ok().filter(|it| it.setting == results.setting) {
+        results = earlier;
     }
-    println!("{}\nWritten to {}, with .md and .svg.", report::tables(&results), out.display());
-    if results.failures().next().is_some() {
+    let is_chosen = |name| options.loads.is_empty() || options.loads.iter().any(|it| it == name);
+    let mut failed = Vec::new();
+    for &(name, load) in LOADS.iter().filter(|(name, _)| is_chosen(*name)) {
+        let start = Instant::now();
+        results.loads.remove(name);
+        match panic::catch_unwind(AssertUnwindSafe(|| load(&bench))) {
+            Ok(rows) => drop(results.loads.insert(name.to_owned(), rows)),
+            Err(_) => failed.push(name),
+        }
+        eprintln!("{name}: {:.1?}", start.elapsed());
+        results.write(&path);
+    }
+    let rows = rows_in_order(&results);
+    println!("{}\n{}\n{}", results.setting, report::table(&rows), report::changes(&rows));
+    if !failed.is_empty() {
+        eprintln!("Failed: see above, then run `make bench ARGS='{}'`.", failed.join(" "));
         process::exit(1);
     }
 }
 
-/// Follows the arguments that `cargo test` hands to every test binary.
-fn as_a_test(arguments: &[String]) {
-    let has = |flag: &str| arguments.iter().any(|argument| argument == flag);
-    let filter = arguments.first().filter(|first| !first.starts_with('-'));
-    if has("--ignored") || filter.is_some_and(|filter| !SHORT_FORM.contains(filter.as_str())) {
-        return;
+fn publish() {
+    let path = results_path("results");
+    let results = Results::read(&path)
+        .unwrap_or_else(|error| panic!("{}: {error}. Run `make bench` first", path.display()));
+    for (name, _) in LOADS {
+        assert!(results.loads.contains_key(*name), "run `make bench ARGS={name}` first");
     }
-    if has("--list") {
-        return println!("{SHORT_FORM}: test");
-    }
-    lab::main(short_form);
+    let (rows, setting) = (rows_in_order(&results), &results.setting);
+    let page = format!("{setting}\n\n{}", report::table(&rows));
+    report::replace_figures(&in_repository("docs/benchmarks.md"), &page);
+    report::replace_figures(&in_repository("README.md"), &report::headlines(&rows));
+    fs::write(in_repository("docs/benchmarks.svg"), chart::draw(&rows)).unwrap();
+    results.write(&in_repository("docs/benchmarks.json"));
 }
 
-fn short_form(lab: &lab::Lab) {
-    let rig = Rig::new(lab, lab::binary().into(), Sizes::SHORT);
-    let mut results = Results::new(&rig);
-    let out = lab.path("results.json");
-    for load in LOADS {
-        let contenders = load.short_form.unwrap_or(load.contenders).to_vec();
-        rounds::run(&rig, load, &Plan { contenders, rounds: Some(1) }, &mut results, &out);
-    }
-    assert_eq!(results.failures().collect::<Vec<_>>(), Vec::<&String>::new());
+fn rows_in_order(results: &Results) -> Vec<&Row> {
+    LOADS.iter().filter_map(|(name, _)| results.loads.get(*name)).flatten().collect()
+}
 
-    let published = fs::read_to_string(in_repository("docs/benchmarks.md")).unwrap();
-    let tables = report::tables(&Results::read(&in_repository("docs/benchmarks.json")));
-    assert!(published.contains(&tables), "the page differs from its samples: make bench-publish");
-
-    let page = lab.write("page.md", published);
-    report::publish(&Results::read(&out), &page);
-    let text = fs::read_to_string(&page).unwrap();
-    for row in LOADS.iter().flat_map(|load| load.rows) {
-        assert!(text.contains(&format!("| {} |", row.label())), "no row for {}", row.id);
-    }
-    assert!(fs::read_to_string(page.with_extension("svg")).unwrap().contains("nginx"));
-    println!("test {SHORT_FORM} ... ok");
+fn results_path(stem: &str) -> PathBuf {
+    in_repository(&format!("target/bench/{stem}.json"))
 }
 
 fn in_repository(path: &str) -> PathBuf {

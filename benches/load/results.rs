@@ -1,118 +1,106 @@
-//! What a run found, as it is kept in JSON.
+//! The samples of a run, and what they decide.
 
 use std::collections::BTreeMap;
-use std::fs;
-use std::path::{Path, PathBuf};
-use std::process::Command;
-use std::time::SystemTime;
+use std::path::Path;
+use std::{fs, io};
 
-use aws_lc_rs::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 
-use crate::catalog::{Figures, Load};
 use crate::contender::Contender;
-use crate::meter;
-use crate::rig::Rig;
-use lab::{Run, Version, tool};
 
 #[derive(Serialize, Deserialize)]
 pub struct Results {
-    pub date: String,
-    pub hardware: String,
-    pub versions: Vec<String>,
-    pub loads: BTreeMap<String, Measured>,
+    /// The hardware and the versions.
+    pub setting: String,
+    pub loads: BTreeMap<String, Vec<Row>>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Measured {
-    /// The binary's version and digest. It is kept for each load, since one can be run again.
-    pub sourcepin: String,
-    pub rounds: usize,
-    pub failures: Vec<String>,
-    pub rows: BTreeMap<String, Cells>,
+/// One cost, so less is always better.
+#[derive(Serialize, Deserialize)]
+pub struct Row {
+    pub title: String,
+    pub unit: String,
+    pub target: Option<Target>,
+    pub is_in_readme: bool,
+    /// One for each round.
+    pub samples: BTreeMap<Contender, Vec<f64>>,
 }
 
-pub type Cells = BTreeMap<Contender, Cell>;
-
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Cell {
-    pub median: f64,
-    pub quartiles: [f64; 2],
-    pub samples: Vec<f64>,
+/// The most that sourcepin should cost.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Target {
+    /// As a multiple of the best alternative's cost.
+    Ratio(f64),
+    /// In the row's unit.
+    Limit(f64),
 }
 
 impl Results {
-    pub fn new(rig: &Rig) -> Self {
-        let processor = meter::field("/proc/cpuinfo", "model name");
-        let flags = meter::field("/proc/cpuinfo", "flags").unwrap_or_default();
-        let kernel = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
-        Self {
-            date: format!("{:.10}", humantime::format_rfc3339(SystemTime::now()).to_string()),
-            hardware: format!(
-                "{} {}cores of {}, {:.0} GiB, Linux {}",
-                rig.cores.count,
-                if flags.contains("hypervisor") { "virtual " } else { "" },
-                processor.as_deref().unwrap_or(std::env::consts::ARCH),
-                meter::kib("/proc/meminfo", "MemTotal").unwrap() / 1024.0 / 1024.0,
-                kernel.trim().split('-').next().unwrap(),
-            ),
-            versions: vec![
-                version("haproxy", tool("haproxy"), "-v"),
-                version("haproxy", tool("haproxy-3.0"), "-v"),
-                version("nginx", tool("nginx"), "-v"),
-                version("etcd", Version::V3_5.etcd(), "--version"),
-            ],
-            loads: BTreeMap::new(),
-        }
+    pub fn new(setting: String) -> Self {
+        Self { setting, loads: BTreeMap::new() }
     }
 
-    pub fn read(path: &Path) -> Self {
-        let json = fs::read(path).unwrap_or_else(|error| panic!("{}: {error}", path.display()));
-        serde_json::from_slice(&json).unwrap_or_else(|error| panic!("{}: {error}", path.display()))
+    pub fn read(path: &Path) -> io::Result<Self> {
+        Ok(serde_json::from_slice(&fs::read(path)?)?)
     }
 
-    pub fn row(&self, id: &str) -> Option<&Cells> {
-        self.loads.values().find_map(|measured| measured.rows.get(id))
-    }
-
-    pub fn failures(&self) -> impl Iterator<Item = &String> {
-        self.loads.values().flat_map(|measured| &measured.failures)
+    pub fn write(&self, path: &Path) {
+        lab::write(path, serde_json::to_string(self).unwrap() + "\n");
     }
 }
 
-impl Measured {
-    pub fn new(rig: &Rig) -> Self {
-        Self {
-            sourcepin: rig.build.clone(),
-            rounds: 0,
-            failures: Vec::new(),
-            rows: BTreeMap::new(),
-        }
+impl Row {
+    pub fn new(title: &str, unit: &str, target: impl Into<Option<Target>>) -> Self {
+        let (title, unit, target) = (title.to_owned(), unit.to_owned(), target.into());
+        Self { title, unit, target, is_in_readme: false, samples: BTreeMap::new() }
     }
 
-    pub fn add(&mut self, load: &Load, contender: Contender, figures: Figures) {
-        let thousandths = |value: f64| (value * 1000.0).round() / 1000.0;
-        for (row, figure) in load.rows.iter().zip(figures) {
-            let Some(figure) = figure else { continue };
-            let cell = self.rows.entry(row.id.into()).or_default().entry(contender).or_default();
-            cell.samples.push(thousandths(figure));
-            let [low, median, high] =
-                meter::quantiles(&cell.samples, [0.25, 0.5, 0.75]).map(thousandths);
-            (cell.median, cell.quartiles) = (median, [low, high]);
-        }
+    pub fn in_readme(self) -> Self {
+        Self { is_in_readme: true, ..self }
+    }
+
+    pub fn median(&self, contender: Contender) -> f64 {
+        quantile(&self.samples[&contender], 0.5)
+    }
+
+    pub fn best_alternative(&self) -> Option<Contender> {
+        let alternatives = self.samples.keys().copied().filter(|it| it.alternative().is_some());
+        alternatives.min_by(|&one, &other| {
+            let ours = |contender| self.ratio(contender, Contender::Sourcepin).unwrap();
+            ours(one).total_cmp(&ours(other))
+        })
+    }
+
+    /// The median over the rounds. Each round is divided first, which cancels the machine's drift.
+    pub fn ratio(&self, of: Contender, to: Contender) -> Option<f64> {
+        Some(quantile(&self.ratios(of, to)?, 0.5))
+    }
+
+    /// How far the twin may be from sourcepin, as a fraction: its median's distance from 1, plus
+    /// that median's 95% margin (McGill's rule, from the quartiles).
+    pub fn noise(&self) -> f64 {
+        let ratios = self.ratios(Contender::Twin, Contender::Sourcepin).expect("a twin");
+        let [low, median, high] = [0.25, 0.5, 0.75].map(|fraction| quantile(&ratios, fraction));
+        (median - 1.0).abs() + 1.58 * (high - low) / (ratios.len() as f64).sqrt()
+    }
+
+    /// Whether `value` is over `bound`, or `None` if the noise could explain the difference.
+    pub fn exceeds(&self, value: f64, bound: f64) -> Option<bool> {
+        ((value - bound).abs() > self.noise() * value).then_some(value > bound)
+    }
+
+    fn ratios(&self, of: Contender, to: Contender) -> Option<Vec<f64>> {
+        let rounds = self.samples.get(&of)?.iter().zip(self.samples.get(&to)?);
+        Some(rounds.map(|(of, to)| of / to).collect())
     }
 }
 
-/// Names a sourcepin binary by its version and the start of its SHA-256.
-pub fn build(sourcepin: &Path) -> String {
-    let sum = digest(&SHA256, &fs::read(sourcepin).unwrap());
-    let sum = u32::from_be_bytes(*sum.as_ref().first_chunk().unwrap());
-    format!("{} ({sum:08x})", version("sourcepin", sourcepin.into(), "--version"))
-}
-
-fn version(name: &str, program: PathBuf, flag: &str) -> String {
-    let finished = Command::new(program).arg(flag).finish();
-    let text = finished.stdout + &finished.stderr;
-    let mut numbers = text.split(|c: char| !c.is_ascii_digit() && c != '.');
-    format!("{name} {}", numbers.find(|number| number.contains('.')).unwrap_or("unknown"))
+/// Interpolates between neighbours, so the median of two values is their mean.
+pub fn quantile(values: &[f64], fraction: f64) -> f64 {
+    let mut sorted = values.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    let at = fraction * (sorted.len() - 1) as f64;
+    let (below, above) = (sorted[at.floor() as usize], sorted[at.ceil() as usize]);
+    below + (above - below) * at.fract()
 }

@@ -54,7 +54,7 @@ pub fn logs(input: &[u8]) {
     let mut reader = Reader::default();
     // It refuses only compressed input.
     let _ = reader.read(input);
-    for finding in reader.report().findings {
+    for finding in crate::doctor::diagnose(Vec::new(), reader.finish()).findings {
         finding
             .evidence
             .iter()

@@ -1,17 +1,23 @@
-//! `doctor` and `explain`, and their report.
+//! `doctor` and `explain`.
 
-use std::fmt::Write;
 use std::fs::File;
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Read, Write};
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
 use ipnet::IpNet;
 
-use super::{Exit, block_on, fail, print, use_colour};
-use crate::doctor::{self, Finding, LinkRow, Reader, Report, Request, Severity};
+use super::{Exit, block_on, fail, print};
+use crate::doctor::saved::{self, LoadError};
+use crate::doctor::{self, Node, Pasted, Reader, Report, Request, Unreached, ssh};
 use crate::etcd::Url;
-use crate::text::Escaped;
+use crate::pki::Host;
+use crate::text::{self, Escaped, inert_json};
+
+/// Where the output is no terminal and `COLUMNS` is not set.
+const DEFAULT_WIDTH: usize = 100;
+const NARROWEST: usize = 40;
 
 #[derive(Args)]
 pub(super) struct DoctorArgs {
@@ -27,6 +33,21 @@ pub(super) struct DoctorArgs {
     /// A URL by which clients dial etcd, beside the API server's
     #[arg(long, value_name = "URL", value_delimiter = ',')]
     endpoint: Vec<Url>,
+    /// Before a join: an existing member, as an address, HOST:PORT or peer URL
+    #[arg(long, value_name = "ADDR", value_delimiter = ',', value_parser = peer)]
+    peer: Vec<Url>,
+    /// Before a join: the address that this node will advertise [default: kubeadm's choice]
+    #[arg(long, value_name = "ADDR")]
+    advertise: Option<IpAddr>,
+    /// Write this node's facts for `explain`, and no report. `-` is standard output
+    #[arg(long, value_name = "FILE", conflicts_with = "ssh")]
+    save: Option<PathBuf>,
+    /// Also examine these hosts, by running their sourcepin through your ssh
+    #[arg(long, value_name = "HOST", num_args = 1.., value_delimiter = ',')]
+    ssh: Vec<String>,
+    /// With --ssh: run sourcepin there through `sudo -n`
+    #[arg(long, requires = "ssh")]
+    sudo: bool,
     /// Print the report as JSON
     #[arg(long)]
     json: bool,
@@ -34,7 +55,7 @@ pub(super) struct DoctorArgs {
 
 #[derive(Args)]
 pub(super) struct ExplainArgs {
-    /// Logs or pasted text [default: standard input, which is also `-`]
+    /// Logs, pasted text, or facts from `doctor --save` [default: standard input, which is also `-`]
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
     /// Print the report as JSON
@@ -42,147 +63,130 @@ pub(super) struct ExplainArgs {
     json: bool,
 }
 
+fn peer(text: &str) -> Result<Url, &'static str> {
+    let with_usual_port = match Host::new(text) {
+        Host::Ip(address) => std::net::SocketAddr::new(address, 2380).to_string(),
+        Host::Name(name) if !name.contains(':') => format!("{name}:2380"),
+        Host::Name(other) => other,
+    };
+    let is_name = |c: char| c.is_ascii_alphanumeric() || "-._:[]".contains(c);
+    let bare =
+        || format!("https://{with_usual_port}").parse().ok().filter(|_| text.chars().all(is_name));
+    let url = if text.contains("://") { text.parse().ok() } else { bare() };
+    url.ok_or("expected such as 192.168.9.151, master2:2380 or https://192.168.9.151:2380")
+}
+
 pub(super) fn doctor(args: DoctorArgs) -> Exit {
-    let request =
-        Request { config: args.config, etcd: args.etcd, vips: args.vip, endpoints: args.endpoint };
-    block_on(async {
-        match doctor::examine(request).await {
-            Ok(report) => show(&report, args.json),
-            Err(why) => fail(Exit::Usage, why),
-        }
+    let DoctorArgs { config, etcd, vip, endpoint, peer, advertise, save, ssh: hosts, sudo, json } =
+        args;
+    if hosts.len() > saved::MAX_NODES {
+        return fail(Exit::Usage, format_args!("--ssh takes at most {} hosts", saved::MAX_NODES));
+    }
+    let request = Request { config, etcd, vips: vip, endpoints: endpoint, peers: peer, advertise };
+    std::thread::scope(|scope| {
+        let request = &request;
+        let remote = hosts.iter().map(|host| scope.spawn(move || ssh::gather(host, request, sudo)));
+        let remote: Vec<_> = remote.collect();
+        block_on(async {
+            let local = match doctor::gather(request).await {
+                Ok(node) => node,
+                Err(error) => return fail(Exit::Usage, error),
+            };
+            if let Some(path) = &save {
+                return write_facts(&local, path);
+            }
+            // With --ssh, this machine may be only the operator's workstation.
+            let is_joiner = !request.peers.is_empty() || request.advertise.is_some();
+            let is_examined = hosts.is_empty() || local.has_etcd() || is_joiner;
+            let mut nodes = Vec::from_iter(is_examined.then_some(local));
+            let mut unreached = Vec::new();
+            for (host, thread) in hosts.iter().zip(remote) {
+                match thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)) {
+                    Ok(node) => nodes.push(node),
+                    Err(error) => unreached.push(Unreached {
+                        host: Escaped(host).to_string(),
+                        error: Escaped(&error.to_string()).to_string(),
+                    }),
+                }
+            }
+            if nodes.is_empty() {
+                for Unreached { host, error } in &unreached {
+                    fail(Exit::Failed, format_args!("{host}: {error}"));
+                }
+                return fail(Exit::Failed, "no host could be examined");
+            }
+            let mut report = doctor::diagnose(nodes, Pasted::default());
+            report.unreached = unreached;
+            show(&report, json)
+        })
     })
+}
+
+fn write_facts(node: &Node, path: &Path) -> Exit {
+    let written = saved::write(node).map_err(io::Error::from).and_then(|facts| {
+        if path == "-" {
+            print(&facts);
+            return Ok(());
+        }
+        File::create(path)?.write_all(facts.as_bytes())?;
+        eprintln!(
+            "Saved. To read it: sourcepin explain {}",
+            text::shell_quote(&path.to_string_lossy())
+        );
+        Ok(())
+    });
+    match written {
+        Ok(()) => Exit::Fine,
+        Err(error) => fail(Exit::Usage, format_args!("cannot write {}: {error}", text::path(path))),
+    }
 }
 
 pub(super) fn explain(mut args: ExplainArgs) -> Exit {
     if args.files.is_empty() {
         args.files.push("-".into());
     }
-    let mut reader = Reader::default();
+    let (mut reader, mut nodes) = (Reader::default(), Vec::new());
     for path in &args.files {
-        if let Err(error) = read(&mut reader, path) {
-            return fail(
-                Exit::Usage,
-                format_args!("cannot read {}: {error}", Escaped(&path.to_string_lossy())),
-            );
+        if let Err(error) = read(path, &mut reader, &mut nodes) {
+            return fail(Exit::Usage, format_args!("cannot read {}: {error}", text::path(path)));
         }
     }
-    show(&reader.report(), args.json)
+    show(&doctor::diagnose(nodes, reader.finish()), args.json)
 }
 
-fn read(reader: &mut Reader, path: &Path) -> io::Result<()> {
-    if path != "-" {
-        return reader.read(File::open(path)?);
-    }
-    if io::stdin().is_terminal() {
+/// Adds a file's saved facts to `nodes`, and gives all other text to `reader`.
+fn read(path: &Path, reader: &mut Reader, nodes: &mut Vec<Node>) -> Result<(), LoadError> {
+    if path == "-" && io::stdin().is_terminal() {
         eprintln!("Paste the text, then press Ctrl-D.");
     }
-    reader.read(io::stdin().lock())
+    let mut input: Box<dyn Read> =
+        if path == "-" { Box::new(io::stdin().lock()) } else { Box::new(File::open(path)?) };
+    let (mut head, mut decoded) = (Vec::new(), Vec::new());
+    input.by_ref().take(saved::HEAD_BYTES).read_to_end(&mut head)?;
+    text::decoding(&head[..]).read_to_end(&mut decoded)?;
+    let whole = head.as_slice().chain(input);
+    if !saved::is_facts(&decoded) {
+        return Ok(reader.read(whole)?);
+    }
+    let (saved, other_text) = saved::read(text::decoding(whole))?;
+    nodes.extend(saved);
+    if nodes.len() > saved::MAX_NODES {
+        return Err(LoadError::TooManyNodes);
+    }
+    Ok(reader.read(other_text.as_bytes())?)
 }
 
 fn show(report: &Report, json: bool) -> Exit {
     match json.then(|| serde_json::to_string_pretty(report)) {
-        Some(Ok(text)) => print(&(text + "\n")),
+        Some(Ok(text)) => print(&inert_json(&(text + "\n"))),
         Some(Err(error)) => return fail(Exit::Failed, error),
-        None => print(&Printer { colour: use_colour(), text: String::new() }.report(report)),
+        None => print(&report.to_text(width())),
     }
     if report.has_error() { Exit::Failed } else { Exit::Fine }
 }
 
-struct Printer {
-    colour: bool,
-    text: String,
-}
-
-const BOLD: &str = "1";
-const DIM: &str = "2";
-const GREEN: &str = "32";
-
-impl Printer {
-    fn report(mut self, report: &Report) -> String {
-        report.findings.iter().for_each(|finding| self.finding(finding));
-        self.table(&report.links);
-        for note in &report.notes {
-            self.line(format_args!("{} {note}", self.paint(BOLD, "note:")));
-        }
-        let count = |severity| report.findings.iter().filter(|it| it.severity == severity).count();
-        let plural = |count, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
-        match (count(Severity::Error), count(Severity::Warning)) {
-            // With notes and nothing else, nothing was looked at.
-            (0, 0)
-                if report.links.is_empty()
-                    && report.findings.is_empty()
-                    && !report.notes.is_empty() => {}
-            (0, 0) if report.findings.is_empty() => self.line(format_args!(
-                "{}",
-                self.paint(GREEN, "No address or certificate fault found.")
-            )),
-            (0, 0) => {
-                self.line(format_args!("0 errors, 0 warnings, {} info.", count(Severity::Info)))
-            }
-            (errors, warnings) => self.line(format_args!(
-                "{}, {}.",
-                plural(errors, "error"),
-                plural(warnings, "warning")
-            )),
-        }
-        self.text
-    }
-
-    fn finding(&mut self, finding: &Finding) {
-        let (word, style) = look(finding.severity);
-        let count = if finding.count > 1 {
-            format!(" (seen {} times)", finding.count)
-        } else {
-            String::new()
-        };
-        self.line(format_args!("{}{count}", self.paint(style, &format!("{word}: {}", finding.id))));
-        self.line(format_args!("  {}", self.paint(BOLD, &finding.summary)));
-        for evidence in &finding.evidence {
-            self.line(format_args!("  {}", self.paint(DIM, &format!("- {evidence}"))));
-        }
-        self.line(format_args!("  Fix:"));
-        for line in &finding.fix {
-            let line = if line.starts_with('#') { line.clone() } else { self.paint(GREEN, line) };
-            self.line(format_args!("    {line}"));
-        }
-        self.text.push('\n');
-    }
-
-    fn table(&mut self, links: &[LinkRow]) {
-        let source =
-            |link: &LinkRow| link.source.map_or("-".to_owned(), |source| source.to_string());
-        let Some(first) =
-            links.iter().map(|link| link.destination.len().max("DESTINATION".len())).max()
-        else {
-            return;
-        };
-        let second = links.iter().map(|link| source(link).len()).fold("SOURCE".len(), usize::max);
-        let heading = format!("{:first$}  {:second$}  VERDICT", "DESTINATION", "SOURCE");
-        self.line(format_args!("{}", self.paint(BOLD, &heading)));
-        for link in links {
-            let verdict = self.paint(link.severity.map_or(GREEN, |it| look(it).1), &link.verdict);
-            self.line(format_args!(
-                "{:first$}  {:second$}  {verdict}",
-                link.destination,
-                source(link)
-            ));
-        }
-        self.text.push('\n');
-    }
-
-    fn paint(&self, style: &str, text: &str) -> String {
-        if self.colour { format!("\x1b[{style}m{text}\x1b[0m") } else { text.to_owned() }
-    }
-
-    fn line(&mut self, line: std::fmt::Arguments<'_>) {
-        let _ = writeln!(self.text, "{line}");
-    }
-}
-
-fn look(severity: Severity) -> (&'static str, &'static str) {
-    match severity {
-        Severity::Error => ("error", "1;31"),
-        Severity::Warning => ("warning", "1;33"),
-        Severity::Info => ("info", "36"),
-    }
+fn width() -> usize {
+    let terminal = terminal_size::terminal_size_of(io::stdout()).map(|(width, _)| width.0.into());
+    let columns = std::env::var("COLUMNS").ok().and_then(|columns| columns.parse().ok());
+    columns.or(terminal).unwrap_or(DEFAULT_WIDTH).max(NARROWEST)
 }

@@ -108,7 +108,6 @@ impl Loader<'_> {
             vips,
             declared_vips,
             vip_origins,
-            written_vips,
             etcd,
             outbound,
             inbound,

@@ -1,59 +1,116 @@
-//! What a rule concludes: the cause, its evidence and its fix.
+//! What a rule concludes: the fault, the node that has it, the evidence and the remedies.
 
 use std::fmt::Display;
 
 use serde::Serialize;
 
+use super::facts::Place;
+use super::fixes::Remedy;
 use super::symptom::Event;
-use crate::text::Escaped;
 
-/// With the next, keeps a report short however many hosts a log names.
-const MAX_OF_A_KIND: usize = 5;
 const MAX_EVIDENCE: usize = 6;
 
-/// Every string is safe to print.
-#[derive(Debug, Clone, PartialEq, Serialize)]
-pub(crate) struct Finding {
-    pub(crate) id: &'static str,
-    pub(crate) severity: Severity,
-    pub(crate) summary: String,
-    pub(crate) evidence: Vec<String>,
-    /// Commands and config lines. Prose is a comment, so that it is harmless when pasted.
-    pub(crate) fix: Vec<String>,
-    /// The log lines or observations that showed the fault.
-    pub(crate) count: u64,
-    /// What it is about. Findings with one id and one subject are one fault.
-    #[serde(skip)]
-    subject: String,
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, strum::Display, strum::IntoStaticStr)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub(crate) enum FindingId {
+    AddressNotLocal,
+    CertificateExpired,
+    CertificateExpiring,
+    CertificateFileUnusable,
+    DnsSanMismatch,
+    DuplicateEndpoint,
+    EndpointNotInCertificate,
+    ForeignCertificate,
+    KeyMismatch,
+    LoopbackOnly,
+    MissingKeyUsage,
+    PeerAddressLocal,
+    PeerUnreachable,
+    PeerUrlMismatch,
+    PlaintextToTls,
+    PortProbes,
+    ProtectionIncomplete,
+    ProxyEnvironment,
+    SanCheckDisabled,
+    SourceRewritten,
+    StaleEndpoint,
+    UntrustedCertificate,
+    VipAsIdentity,
+    WrongSource,
+    WrongSourceOnFailover,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub(crate) enum Severity {
     Error,
     Warning,
     Info,
 }
 
-#[derive(Default)]
-pub(super) struct Findings(Vec<Finding>);
+/// Its strings may hold outside text. The report escapes them.
+#[derive(Debug, Clone)]
+pub(super) struct Finding<'a> {
+    pub(super) id: FindingId,
+    pub(super) severity: Severity,
+    /// Where the fault is to be mended.
+    pub(super) place: Place<'a>,
+    pub(super) summary: String,
+    pub(super) evidence: Vec<String>,
+    pub(super) remedies: Vec<Remedy>,
+    /// The log lines or observations that showed the fault.
+    pub(super) count: u64,
+    /// Findings with one id, one node and one subject are one fault.
+    pub(super) subject: String,
+    /// The findings that would account for this one, likeliest first.
+    pub(super) possible_causes: Vec<(Relation, &'static [FindingId])>,
+}
+
+/// What a cause must have in common with its effect.
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Relation {
+    /// The node, unless that of either is not known.
+    SameNode,
+    SameSubject,
+    Anywhere,
+}
 
 impl Severity {
-    pub(super) fn finding(self, id: &'static str, summary: impl Display) -> Finding {
-        let summary = inert(summary);
-        let subject = summary.clone();
-        Finding { id, severity: self, summary, evidence: vec![], fix: vec![], count: 0, subject }
+    pub(super) fn finding(
+        self,
+        id: FindingId,
+        place: Place<'_>,
+        summary: impl Display,
+    ) -> Finding<'_> {
+        let mut summary = summary.to_string();
+        // A sentence that starts with a name, a path or an address keeps its spelling.
+        if summary.starts_with("the ") || summary.starts_with("a ") {
+            summary[..1].make_ascii_uppercase();
+        }
+        Finding {
+            id,
+            severity: self,
+            place,
+            subject: summary.clone(),
+            summary,
+            evidence: Vec::new(),
+            remedies: Vec::new(),
+            count: 0,
+            possible_causes: Vec::new(),
+        }
     }
 }
 
-impl Finding {
+impl Finding<'_> {
     pub(super) fn about(mut self, subject: impl Display) -> Self {
         self.subject = subject.to_string();
         self
     }
 
     pub(super) fn seen(mut self, event: &Event) -> Self {
-        self.count += event.count;
+        self.count = self.count.saturating_add(event.count);
         self.because(&event.evidence)
     }
 
@@ -62,77 +119,45 @@ impl Finding {
     }
 
     pub(super) fn because_all(mut self, evidence: impl IntoIterator<Item: Display>) -> Self {
-        for line in evidence.into_iter().map(inert) {
-            if self.evidence.len() < MAX_EVIDENCE && !self.evidence.contains(&line) {
-                self.evidence.push(line);
-            }
-        }
+        evidence.into_iter().for_each(|line| self.add_evidence(line.to_string()));
         self
     }
 
-    /// A sentence of the fix.
-    pub(super) fn advise(self, sentence: impl Display) -> Self {
-        // An interactive zsh has no comments, and would run what is in backquotes.
-        self.paste(format!("# {sentence}").replace('`', "\""))
-    }
-
-    /// A command or a line of config. Outside text in a command must be quoted already.
-    pub(super) fn paste(self, line: impl Display) -> Self {
-        self.paste_all([line])
-    }
-
-    pub(super) fn paste_all(mut self, lines: impl IntoIterator<Item: Display>) -> Self {
-        self.fix.extend(lines.into_iter().map(inert));
+    pub(super) fn remedy(mut self, remedy: Remedy) -> Self {
+        self.remedies.push(remedy);
         self
     }
-}
 
-impl Findings {
-    /// Of two that are one fault, the worse or else the earlier gives the words.
-    pub(super) fn add(&mut self, mut new: Finding) {
-        let same = |old: &&mut Finding| old.id == new.id && old.subject == new.subject;
-        let Some(old) = self.0.iter_mut().find(same) else { return self.0.push(new) };
-        if new.severity < old.severity {
-            std::mem::swap(old, &mut new);
+    /// Makes this an effect of a finding with one of these ids, if there is one so related.
+    pub(super) fn may_follow(mut self, relation: Relation, causes: &'static [FindingId]) -> Self {
+        self.possible_causes.push((relation, causes));
+        self
+    }
+
+    pub(super) fn is_same_fault(&self, other: &Self) -> bool {
+        self.id == other.id && self.place.name == other.place.name && self.subject == other.subject
+    }
+
+    /// Takes in another sighting of the same fault. The worse, or else the earlier, gives the words.
+    pub(super) fn merge(&mut self, mut other: Self) {
+        if other.severity < self.severity {
+            std::mem::swap(self, &mut other);
         }
-        old.count += new.count;
-        *old = old.clone().because_all(new.evidence);
+        self.count = self.count.saturating_add(other.count);
+        other.evidence.into_iter().for_each(|line| self.add_evidence(line));
     }
 
-    pub(super) fn has_any(&self, ids: &[&str]) -> bool {
-        self.0.iter().any(|found| found.severity != Severity::Info && ids.contains(&found.id))
-    }
-
-    pub(super) fn has_any_but(&self, ids: &[&str]) -> bool {
-        self.0.iter().any(|found| found.severity != Severity::Info && !ids.contains(&found.id))
-    }
-
-    pub(super) fn has_error(&self) -> bool {
-        self.0.iter().any(|found| found.severity == Severity::Error)
-    }
-
-    /// Worst first, and then in the order of the rules, which put causes before effects.
-    pub(super) fn into_sorted(mut self) -> Vec<Finding> {
-        self.0.sort_by_key(|finding| finding.severity);
-        let mut kept: Vec<(Finding, usize)> = Vec::new();
-        for mut finding in self.0 {
-            finding.count = finding.count.max(1);
-            let mut alike = kept.iter_mut().filter(|(earlier, _)| earlier.id == finding.id);
-            match alike.nth(MAX_OF_A_KIND - 1) {
-                Some((_, left_out)) => *left_out += 1,
-                None => kept.push((finding, 0)),
-            }
+    pub(super) fn follows_from(&self, other: &Self, relation: Relation) -> bool {
+        match (relation, &self.place.name, &other.place.name) {
+            (Relation::SameNode, Some(own), Some(others)) => own == others,
+            (Relation::SameSubject, ..) => self.subject == other.subject,
+            _ => true,
         }
-        let finish = |(mut finding, left_out): (Finding, usize)| {
-            if left_out > 0 {
-                finding.evidence.push(format!("{left_out} more findings like this are left out"));
-            }
-            finding
-        };
-        kept.into_iter().map(finish).collect()
     }
-}
 
-fn inert(text: impl Display) -> String {
-    Escaped(&text.to_string()).to_string()
+    fn add_evidence(&mut self, line: String) {
+        if self.evidence.len() < MAX_EVIDENCE && !self.evidence.contains(&line) {
+            self.evidence.push(line);
+        }
+    }
 }

@@ -1,46 +1,23 @@
-//! Diagnosis: facts go through pure rules and come out as findings.
+//! Diagnosis: facts go through pure rules and come out as a report.
 //!
-//! `doctor` takes its facts from this node ([`live`]) and `explain` from text ([`paste`]). A
-//! handshake that `doctor` makes and a log line that `explain` reads give the same
-//! [`symptom::Symptom`], so the rules seldom need to know which of them is asking.
+//! `doctor` takes its facts from nodes ([`gather`]), and `explain` from saved facts and from text
+//! ([`paste`]). A handshake that `doctor` makes and a log line that `explain` reads give the same
+//! [`symptom::Symptom`], so the same rules serve both.
+//!
+//! Imports point down this list: `gather`, `paste`, `report`, `rules`, `finding`, `fixes`, `facts`,
+//! `symptom`, `network`.
 
 mod facts;
 mod finding;
 mod fixes;
-pub(crate) mod live;
+mod gather;
 mod network;
 mod paste;
+mod report;
 mod rules;
 mod symptom;
-mod vips;
 
-use serde::Serialize;
-
-pub(crate) use self::finding::{Finding, Severity};
-pub(crate) use self::live::{Request, examine};
+pub(crate) use self::facts::{Node, Pasted, saved};
+pub(crate) use self::gather::{Request, gather, ssh};
 pub(crate) use self::paste::Reader;
-
-#[derive(Debug, Default, Serialize)]
-pub(crate) struct Report {
-    /// Worst first.
-    pub(crate) findings: Vec<Finding>,
-    pub(crate) links: Vec<LinkRow>,
-    /// The checks that could not be made, and why.
-    pub(crate) notes: Vec<String>,
-}
-
-/// One connection that this node makes.
-#[derive(Debug, Serialize)]
-pub(crate) struct LinkRow {
-    pub(crate) destination: String,
-    pub(crate) source: Option<std::net::IpAddr>,
-    pub(crate) verdict: String,
-    #[serde(skip)]
-    pub(crate) severity: Option<Severity>,
-}
-
-impl Report {
-    pub(crate) fn has_error(&self) -> bool {
-        self.findings.iter().any(|finding| finding.severity == Severity::Error)
-    }
-}
+pub(crate) use self::report::{Report, Unreached, diagnose};

@@ -5,21 +5,24 @@ use std::fmt;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
 
 use crate::node::{NodeAddress, net_text};
 use crate::text::shell_quote;
+use crate::vips::Vip;
 
-#[derive(Debug, Clone, Default)]
-pub(super) struct Node {
-    /// From the shell prompt, in pasted text.
-    pub(super) name: Option<String>,
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Network {
     pub(super) addresses: Vec<NodeAddress>,
     pub(super) routes: Vec<Route>,
     /// Reverse-path filtering is strict on some device.
     pub(super) strict_rp_filter: bool,
+    /// Pasted `ip rule` output has a rule for the peer port.
+    pub(super) has_peer_port_rule: bool,
 }
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(super) struct Route {
     pub(super) destination: IpNet,
     pub(super) gateway: Option<IpAddr>,
@@ -28,22 +31,89 @@ pub(super) struct Route {
     pub(super) metric: u32,
 }
 
-/// A VIP as it is declared, whichever node has it now.
-#[derive(Debug, Clone, PartialEq)]
-pub(super) struct Vip {
-    /// One address, unless a whole range was declared.
-    pub(super) addresses: IpNet,
-    /// The prefix length that it is added with.
-    pub(super) prefix: Option<u8>,
-    pub(super) device: Option<String>,
-    pub(super) deprecated: Option<bool>,
-    /// It is added without a route.
-    pub(super) no_route: bool,
-    /// Such as `keepalived.conf`.
-    pub(super) origin: String,
+/// Whether a VIP that arrives becomes the source of a node's dials.
+pub(super) enum Takeover {
+    Certain,
+    /// An IPv6 address whose manager may or may not deprecate it.
+    UnlessDeprecated,
+    /// Its prefix length is not known, and these would do it.
+    WithPrefix {
+        shortest: u8,
+        longest: u8,
+    },
 }
 
-impl Node {
+impl Network {
+    pub(super) fn usable_addresses(&self) -> impl Iterator<Item = &NodeAddress> {
+        self.addresses.iter().filter(|own| own.is_usable())
+    }
+
+    pub(super) fn holds(&self, vip: &Vip) -> bool {
+        self.addresses.iter().any(|own| vip.addresses.contains(&own.address))
+    }
+
+    /// The tables once `address` has left, with the routes that give it as their source.
+    pub(super) fn without(&self, address: IpAddr) -> Self {
+        let mut network = self.clone();
+        network.addresses.retain(|own| own.address != address);
+        // A secondary address is promoted, and takes over its subnet's routes.
+        let net = self.address(address).map(NodeAddress::net);
+        let heir = network.addresses.iter().find(|own| Some(own.net()) == net).map(|it| it.address);
+        network.routes.retain(|route| route.source != Some(address) || heir.is_some());
+        for route in network.routes.iter_mut().filter(|route| route.source == Some(address)) {
+            route.source = heir;
+        }
+        network
+    }
+
+    /// The `eligible` address that best leads to `peer`: in its subnet, or else on its route.
+    pub(super) fn address_toward(
+        &self,
+        peer: IpAddr,
+        eligible: impl Fn(IpAddr) -> bool,
+    ) -> Option<IpAddr> {
+        let device = self.route_to(peer).map(|route| &route.device);
+        let candidates = self.usable_addresses().filter(|own| eligible(own.address));
+        let best = candidates.min_by_key(|own| {
+            let is_other_family = own.address.is_ipv4() != peer.is_ipv4();
+            (is_other_family, !own.net().contains(&peer), Some(&own.device) != device)
+        });
+        best.map(|own| own.address)
+    }
+
+    /// What kubeadm advertises unless it is told: the first address of the default route's device,
+    /// or else of loopback. It tries IPv4 first, and ignores the route's source.
+    pub(super) fn kubeadm_choice(&self) -> Option<IpAddr> {
+        let is_default = |route: &&Route| route.destination.prefix_len() == 0;
+        let mut defaults: Vec<&Route> = self.routes.iter().filter(is_default).collect();
+        defaults.sort_by_key(|route| (route.destination.addr().is_ipv6(), route.metric));
+        defaults.into_iter().find_map(|route| {
+            let is_in_family = |it: &IpAddr| it.is_ipv4() == route.destination.addr().is_ipv4();
+            let first_on = |device: &str| {
+                let there = self.usable_addresses().filter(|own| own.device == device);
+                there.map(|own| own.address).find(is_in_family)
+            };
+            first_on(&route.device).or_else(|| first_on("lo"))
+        })
+    }
+
+    /// `None` if dials from `own` to `peer` would keep their source.
+    pub(super) fn takeover(&self, vip: &Vip, own: IpAddr, peer: IpAddr) -> Option<Takeover> {
+        let (is_v6, longest) = (vip.addresses.addr().is_ipv6(), vip.addresses.max_prefix_len());
+        let wins = |prefix: &u8| self.would_dial_from(vip, *prefix, peer);
+        match vip.prefix {
+            Some(prefix) if !wins(&prefix) => None,
+            Some(_) if is_v6 && vip.deprecated.is_none() => Some(Takeover::UnlessDeprecated),
+            Some(_) => Some(Takeover::Certain),
+            None if is_v6 => (1..=longest).find(wins).map(|_| Takeover::UnlessDeprecated),
+            None => {
+                let shortest = (self.address(own)?.prefix..longest).find(wins)?;
+                let longest = (shortest..longest).rfind(wins)?;
+                Some(Takeover::WithPrefix { shortest, longest })
+            }
+        }
+    }
+
     pub(super) fn address(&self, address: IpAddr) -> Option<&NodeAddress> {
         self.addresses.iter().find(|own| own.address == address)
     }
@@ -81,7 +151,7 @@ impl Node {
     }
 
     /// Whether dials to `destination` would leave from the VIP if it were added with `prefix`.
-    pub(super) fn would_dial_from(&self, vip: &Vip, prefix: u8, destination: IpAddr) -> bool {
+    fn would_dial_from(&self, vip: &Vip, prefix: u8, destination: IpAddr) -> bool {
         let address = vip.addresses.addr();
         let (Some(route), Ok(net)) = (self.route_to(destination), IpNet::new(address, prefix))
         else {
@@ -129,21 +199,6 @@ fn closeness(address: IpAddr, prefix: u8, destination: IpAddr) -> u32 {
             (a.to_bits() ^ b.to_bits()).leading_zeros().min(prefix.into())
         }
         _ => 0,
-    }
-}
-
-impl Vip {
-    /// `10.0.0.8/30` is a range. `10.0.0.9/30` is one address, with the prefix that it is added with.
-    pub(super) fn declared(net: IpNet, origin: &str) -> Self {
-        let addresses = crate::node::vips_in(net);
-        Self {
-            addresses,
-            prefix: (addresses != net).then_some(net.prefix_len()),
-            device: None,
-            deprecated: None,
-            no_route: false,
-            origin: origin.to_owned(),
-        }
     }
 }
 

@@ -5,12 +5,14 @@ use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
+use serde::{Deserialize, Serialize};
+
 use crate::etcd::Url;
 use crate::pki::{Host, Sans, Usage};
 
 /// A symptom, however often it was repeated.
-#[derive(Debug, Clone)]
-pub(super) struct Event {
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Event {
     pub(super) symptom: Symptom,
     pub(super) count: u64,
     /// The first line that showed it.
@@ -19,8 +21,9 @@ pub(super) struct Event {
     pub(super) times: VecDeque<f64>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub(super) enum Symptom {
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Symptom {
     /// etcd's SAN rule refuses a dialler. Old releases log no IP SANs.
     SourceRefused {
         source: Option<IpAddr>,
@@ -70,8 +73,8 @@ pub(super) enum Symptom {
 }
 
 /// The other end of a connection, as far as it is known.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
-pub(super) struct Party {
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Party {
     pub(super) host: Option<Host>,
     /// A server's. A caller's says nothing.
     pub(super) port: Option<u16>,
@@ -79,14 +82,16 @@ pub(super) struct Party {
 }
 
 /// Which of etcd's two listeners a connection is for.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Side {
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Side {
     Peer,
     Client,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub(super) enum Holder {
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Holder {
     File(CertFile),
     Caller(Party),
     Server(Party),
@@ -96,8 +101,8 @@ pub(super) enum Holder {
 }
 
 /// A certificate on disk, and the files that go with it.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub(super) struct CertFile {
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct CertFile {
     pub(super) role: Role,
     pub(super) cert: PathBuf,
     pub(super) key: PathBuf,
@@ -109,8 +114,9 @@ pub(super) struct CertFile {
 }
 
 /// One of the files of a TLS setting.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Part {
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Part {
     Certificate,
     Key,
     Ca,
@@ -119,16 +125,18 @@ pub(super) enum Part {
 }
 
 /// Why a file of a TLS setting cannot be used.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum FileProblem {
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum FileProblem {
     Missing,
     Denied,
     Malformed,
 }
 
 /// A program that dials etcd's client port. Each has its own TLS settings.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Client {
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Client {
     ApiServer,
     Etcdctl,
     /// etcdctl with the v2 API, whose flags have other names.
@@ -137,8 +145,9 @@ pub(super) enum Client {
     Prometheus,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Role {
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Role {
     Peer,
     /// What etcd dials its peers with: `--peer-client-cert-file`, or else the peer certificate.
     PeerClient,
@@ -148,8 +157,9 @@ pub(super) enum Role {
     Ca,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Flaw {
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Flaw {
     /// Or not yet valid, where a log does not say which.
     Expired,
     NotYetValid,
@@ -161,8 +171,9 @@ pub(super) enum Flaw {
     KeyMismatch,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Obstacle {
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Obstacle {
     NoRoute,
     Refused,
     TimedOut,

@@ -33,7 +33,8 @@ pub(crate) struct Certificate {
 }
 
 /// The side of a connection that a certificate is presented by.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub(crate) enum Usage {
     Server,
     Client,

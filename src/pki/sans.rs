@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use crate::text::Escaped;
 
-#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Sans {
     pub(crate) ips: Vec<IpAddr>,
     pub(crate) dns: Vec<String>,

@@ -30,8 +30,6 @@ pub(crate) struct Config {
     pub(crate) declared_vips: AddrSet,
     /// Each of `vips`, with where it came from.
     pub(crate) vip_origins: Vec<Vip>,
-    /// With the prefix that each is added with, where the file gives one.
-    pub(crate) written_vips: Vec<ipnet::IpNet>,
     pub(crate) etcd: Etcd,
     pub(crate) outbound: Option<Outbound>,
     pub(crate) inbound: Option<Inbound>,

@@ -8,7 +8,7 @@ use super::step::{Step, alternatively, only_when};
 use super::target::Target;
 use crate::distribution::{Distribution, InstallMethod};
 use crate::doctor::facts::own_peer_urls;
-use crate::doctor::network::{Node, Route};
+use crate::doctor::network::{Network, Route};
 use crate::node::NodeAddress;
 use crate::pki::Host;
 
@@ -47,7 +47,7 @@ pub(super) fn correct(
 /// The node's addresses and routes show why the kernel picks `wrong`.
 fn from_tables(
     target: &Target<'_>,
-    network: &Node,
+    network: &Network,
     wrong: IpAddr,
     right: IpAddr,
     vip_origin: Option<&str>,
@@ -81,7 +81,7 @@ fn from_tables(
 }
 
 /// Whether the kernel would stop choosing the VIP once it is a /32 or deprecated.
-fn can_narrow(network: &Node, vip: &NodeAddress, peers: &[IpAddr]) -> bool {
+fn can_narrow(network: &Network, vip: &NodeAddress, peers: &[IpAddr]) -> bool {
     let routes = peers.iter().filter_map(|peer| network.route_to(*peer));
     let mut at_fault = routes.filter(|route| route.source == Some(vip.address));
     // The kernel deletes a subnet's secondary addresses along with its primary one.
@@ -167,7 +167,7 @@ fn declare_vip(target: &Target<'_>, vip: &Host, origin: &str) -> Step {
 }
 
 /// New host routes leave alone the routes that the node's network manager owns.
-fn route_with_source(network: &Node, peers: &[IpAddr], own: &NodeAddress) -> Step {
+fn route_with_source(network: &Network, peers: &[IpAddr], own: &NodeAddress) -> Step {
     let family = if own.address.is_ipv6() { "-6 " } else { "" };
     let command = |peer: &IpAddr| {
         let current = network.route_to(*peer)?.clone();

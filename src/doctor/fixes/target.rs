@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use super::remedy::Certificate;
 use crate::distribution::Distribution;
 use crate::doctor::facts::Member;
-use crate::doctor::network::Node;
+use crate::doctor::network::Network;
 use crate::doctor::symptom::{CertFile, Client, Role};
 use crate::etcd::Settings;
 
@@ -19,7 +19,7 @@ pub(in crate::doctor) struct Target<'a> {
     pub(in crate::doctor) etcd: Option<&'a Settings>,
     /// The file that `etcd` was read from.
     pub(in crate::doctor) etcd_file: Option<&'a Path>,
-    pub(in crate::doctor) network: Option<&'a Node>,
+    pub(in crate::doctor) network: Option<&'a Network>,
     /// Only the files that were read on the node.
     pub(in crate::doctor) certificates: &'a [CertFile],
     pub(in crate::doctor) members: &'a [Member],

@@ -5,10 +5,10 @@ use std::net::IpAddr;
 use super::cues::{Cue, Cues};
 use super::pairs::{URL_FLAGS, json_pairs, unquoted, word_pairs};
 use super::scan::{self, after};
-use crate::doctor::facts::{EndpointList, Facts, own_urls};
-use crate::doctor::vips::kube_vip;
+use crate::doctor::facts::{EndpointList, Pasted, own_urls};
 use crate::etcd::settings::{Flags, Launch, Variables};
 use crate::etcd::{Settings, Url};
+use crate::vips::kube_vip;
 
 const MAX_KEPT: usize = 32;
 const MAX_VALUE: usize = 4096;
@@ -89,7 +89,7 @@ impl Gatherer {
         self.certified.truncate(scan::MAX_ITEMS);
     }
 
-    pub(super) fn finish(mut self, facts: &mut Facts) {
+    pub(super) fn finish(mut self, facts: &mut Pasted) {
         self.take_awaited("");
         self.end_etcd();
         if self.kube_vip.keys().any(|name| name.starts_with("vip_")) {

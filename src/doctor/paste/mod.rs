@@ -18,16 +18,23 @@ mod tests;
 use std::io::{self, Read};
 
 use self::cues::{Cue, Cues};
-use super::facts::Facts;
-use super::vips::Keepalived;
-use super::{Report, rules};
+use super::facts::Pasted;
+use super::symptom::Event;
+use crate::vips::Keepalived;
 
 /// A message that was wrapped or pretty-printed is joined again, up to this many lines.
 const MAX_PIECES: usize = 48;
 
-const WHAT_TO_PASTE: &str = "Nothing in this text was recognised. Paste etcd's log from every member \
-    (`kubectl logs`, `crictl logs`, `journalctl -u etcd`) or the client's error, with any of: \
-    `ip address`, `ip route`, etcd's flags or manifest, `etcdctl member list`, keepalived.conf.";
+/// What one whole line of a log shows.
+pub(super) fn event_in(line: &str) -> Option<Event> {
+    let line = lines::clean(line.as_bytes());
+    let cues = Cues::of(&line);
+    let mut tally = tally::Tally::default();
+    if cues.is_of_interest() {
+        tally.add(&lines::unescape(&line), cues, None);
+    }
+    tally.finish().pop()
+}
 
 #[derive(Default)]
 pub(crate) struct Reader {
@@ -50,26 +57,19 @@ impl Reader {
         outcome
     }
 
-    pub(crate) fn report(self) -> Report {
-        let (saw_etcd_log, mut notes) = (self.saw_etcd_log, self.tally.notes());
-        let facts = self.into_facts();
-        let findings = rules::diagnose(&facts);
-        if findings.is_empty() && notes.is_empty() && !saw_etcd_log && facts.is_empty() {
-            notes.push(WHAT_TO_PASTE.to_owned());
-        }
-        Report { findings, notes, ..Report::default() }
-    }
-
-    pub(super) fn into_facts(self) -> Facts {
-        let mut facts = Facts {
+    pub(crate) fn finish(self) -> Pasted {
+        let mut pasted = Pasted {
+            notes: self.tally.notes(),
+            unread_errors: self.tally.unread_errors(),
             events: self.tally.finish(),
             members: self.members.finish(),
             vips: self.keepalived.finish(),
-            ..Facts::default()
+            has_etcd_log: self.saw_etcd_log,
+            ..Pasted::default()
         };
-        self.tables.finish(&mut facts);
-        self.flags.finish(&mut facts);
-        facts
+        self.tables.finish(&mut pasted);
+        self.flags.finish(&mut pasted);
+        pasted
     }
 
     fn raw_line(&mut self, raw: &[u8]) {
@@ -162,16 +162,5 @@ impl Reader {
         }
         let message = pieces.concat();
         self.tally.pass_over(&message, Cues::of(&message));
-    }
-}
-
-impl Facts {
-    fn is_empty(&self) -> bool {
-        self.events.is_empty()
-            && self.nodes.is_empty()
-            && self.etcds.is_empty()
-            && self.members.is_empty()
-            && self.vips.is_empty()
-            && self.endpoint_lists.is_empty()
     }
 }

@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use netlink_packet_route::address::AddressFlags;
 
 use super::scan::after;
-use crate::doctor::facts::{Facts, parse_net};
-use crate::doctor::network::{Node, Route};
+use crate::doctor::facts::{Pasted, parse_net};
+use crate::doctor::network::{Network, Route};
 use crate::node::NodeAddress;
 
 const MAX_NODES: usize = 32;
@@ -17,13 +17,14 @@ const MAX_NAME: usize = 64;
 #[derive(Default)]
 pub(super) struct Tables {
     /// Runs of rows, each of addresses or of routes, that belong to one node.
-    blocks: Vec<Node>,
+    blocks: Vec<(Option<String>, Network)>,
     /// The last block may still grow.
     is_open: bool,
     prompt: Option<String>,
     device: (u32, String),
     strict_rp_filter: bool,
-    rule_shown: bool,
+    /// A rule for the peer port came before the rows of its node.
+    rule_awaits_node: bool,
 }
 
 impl Tables {
@@ -61,7 +62,13 @@ impl Tables {
     /// A device's heading, a line of `ip -o address`, or a rule.
     fn numbered(&mut self, index: u32, name: &str, rest: &[&str]) {
         if rest.contains(&"dport") {
-            return self.rule_shown |= rest.contains(&"2380") && rest.contains(&"lookup");
+            if rest.contains(&"2380") && rest.contains(&"lookup") {
+                match self.blocks.last_mut().filter(|(name, _)| *name == self.prompt) {
+                    Some((_, block)) => block.has_peer_port_rule = true,
+                    None => self.rule_awaits_node = true,
+                }
+            }
+            return;
         }
         let is_one_line = rest.first().is_some_and(|word| word.starts_with("inet"));
         if index < self.device.0 + u32::from(!is_one_line) {
@@ -149,45 +156,47 @@ impl Tables {
     }
 
     /// The open block if the row `fits` it, or else a new one.
-    fn block(&mut self, fits: impl Fn(&Node) -> bool) -> Option<&mut Node> {
-        if !self.is_open || !self.blocks.last().is_some_and(fits) {
+    fn block(&mut self, fits: impl Fn(&Network) -> bool) -> Option<&mut Network> {
+        if !self.is_open || !self.blocks.last().is_some_and(|(_, block)| fits(block)) {
             self.is_open = self.blocks.len() < 2 * MAX_NODES;
-            self.blocks.extend(
-                self.is_open.then(|| Node { name: self.prompt.clone(), ..Node::default() }),
-            );
+            let has_peer_port_rule = std::mem::take(&mut self.rule_awaits_node);
+            let network = Network { has_peer_port_rule, ..Network::default() };
+            self.blocks.extend(self.is_open.then(|| (self.prompt.clone(), network)));
         }
-        self.blocks.last_mut().filter(|_| self.is_open)
+        self.blocks.last_mut().filter(|_| self.is_open).map(|(_, block)| block)
     }
 
-    pub(super) fn finish(self, facts: &mut Facts) {
-        let (mut nodes, routed): (Vec<Node>, Vec<Node>) =
-            self.blocks.into_iter().partition(|block| block.routes.is_empty());
-        for block in routed {
+    pub(super) fn finish(self, pasted: &mut Pasted) {
+        let (mut nodes, routed): (Vec<_>, Vec<_>) =
+            self.blocks.into_iter().partition(|(_, block)| block.routes.is_empty());
+        for (prompt, block) in routed {
             let sources: Vec<IpAddr> =
                 block.routes.iter().filter_map(|route| route.source).collect();
             let has_sources =
-                |node: &Node| sources.iter().all(|source| node.address(*source).is_some());
-            let is_owner = |node: &Node| match (&node.name, &block.name) {
+                |node: &Network| sources.iter().all(|source| node.address(*source).is_some());
+            let is_owner = |name: &Option<String>, node: &Network| match (name, &prompt) {
                 (Some(one), Some(other)) if one != other => false,
-                _ => has_sources(node) && (!sources.is_empty() || node.name == block.name),
+                _ => has_sources(node) && (!sources.is_empty() || *name == prompt),
             };
-            match nodes.iter_mut().find(|node| is_owner(node)) {
-                Some(node) => node.routes.extend(block.routes),
-                None => nodes.push(with_sources_as_addresses(block)),
+            match nodes.iter_mut().find(|(name, node)| is_owner(name, node)) {
+                Some((_, node)) => {
+                    node.routes.extend(block.routes);
+                    node.has_peer_port_rule |= block.has_peer_port_rule;
+                }
+                None => nodes.push((prompt, with_sources_as_addresses(block))),
             }
         }
-        for node in &mut nodes {
+        for (_, node) in &mut nodes {
             add_implied_routes(node);
             node.strict_rp_filter = self.strict_rp_filter;
         }
-        nodes.retain(|node| !node.addresses.is_empty());
-        facts.nodes = nodes;
-        facts.shim.rule_shown = self.rule_shown;
+        nodes.retain(|(_, node)| !node.addresses.is_empty());
+        pasted.networks = nodes;
     }
 }
 
 /// Routes alone show the addresses that they give as sources.
-fn with_sources_as_addresses(mut node: Node) -> Node {
+fn with_sources_as_addresses(mut node: Network) -> Network {
     let mut routes = node.routes.clone();
     routes.sort_by_key(|route| {
         route.gateway.is_some()
@@ -212,7 +221,7 @@ fn with_sources_as_addresses(mut node: Node) -> Node {
 }
 
 /// Where no routes of a family were pasted, each subnet has the one that the kernel gives it.
-fn add_implied_routes(node: &mut Node) {
+fn add_implied_routes(node: &mut Network) {
     // `ip route get` prints what looks like a host route.
     let is_host =
         |route: &mut Route| route.destination.prefix_len() == route.destination.max_prefix_len();

@@ -94,6 +94,10 @@ impl Tally {
         }
     }
 
+    pub(super) fn unread_errors(&self) -> u64 {
+        self.unread.as_ref().map_or(0, |(count, _)| *count) + self.fatal.len() as u64
+    }
+
     pub(super) fn notes(&self) -> Vec<String> {
         let unread = self.unread.iter().map(|(count, first)| {
   format!("Rejections that are cut short (try `journalctl --no-pager`) or have a cause with no finding: {count}. The first: {}", Escaped(first))

@@ -82,13 +82,13 @@ proptest! {
             }
         }
         let bytes = if utf16 { text.encode_utf16().flat_map(u16::to_le_bytes).collect() } else { text.into_bytes() };
-        let events = read(Trickle(&bytes, step)).into_facts().events;
+        let events = read(Trickle(&bytes, step)).finish().events;
         prop_assert_eq!(Vec::from_iter(events.into_iter().map(|it| (it.symptom, it.count))), expected);
     }
 
     #[test]
     fn no_text_causes_a_panic_or_an_unsafe_character(text in scraps(), tail: Vec<u8>) {
-        for finding in read(text.as_bytes().chain(&tail[..])).report().findings {
+        for finding in crate::doctor::diagnose(Vec::new(), read(text.as_bytes().chain(&tail[..])).finish()).findings {
             let mut lines = [&finding.summary].into_iter().chain(&finding.evidence).chain(&finding.fix);
             prop_assert!(lines.all(|line| !line.contains(crate::text::is_unsafe)));
         }

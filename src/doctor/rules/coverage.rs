@@ -1,63 +1,61 @@
 //! Whether etcd listens on, and is certified for, the address that it is dialled by.
 
-use super::commands::flag;
-use super::signing::reissue;
-use super::{Diagnosis, node_ips, node_names, source};
-use crate::doctor::facts::Facts;
-use crate::doctor::finding::Finding;
+use std::net::IpAddr;
+
+use super::describe::{node_ips, node_names};
+use super::refusals;
+use crate::doctor::facts::{Facts, Node, Observation, Place};
+use crate::doctor::finding::FindingId::{EndpointNotInCertificate, LoopbackOnly};
 use crate::doctor::finding::Severity::{Error, Info, Warning};
-use crate::doctor::symptom::{Event, Obstacle, Party, Role, Side, Symptom};
-use crate::etcd::{Settings, Url};
+use crate::doctor::finding::{Finding, Relation};
+use crate::doctor::fixes::Remedy;
+use crate::doctor::symptom::{Obstacle, Party, Role, Side, Symptom};
+use crate::etcd::Url;
 use crate::pki::{Host, Sans};
-use crate::text::list;
 
-const ID: &str = "loopback-only";
-
-pub(super) fn loopback_only(facts: &Facts, out: &mut Diagnosis) {
-    for event in &facts.events {
-        let (server, host) = match &event.symptom {
+pub(super) fn loopback_only<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>) {
+    for seen in facts.observations() {
+        let (server, host) = match &seen.event.symptom {
             Symptom::NotCovered { server, wanted, sans } if is_for_loopback(wanted, sans) => {
                 (server, wanted)
             }
             Symptom::Unreachable(server @ Party { host: Some(host), .. }, Obstacle::Refused)
-                if is_shut_out(facts, server, host) =>
+                if listens_on_loopback(facts, seen, server, host) =>
             {
                 (server, host)
             }
             _ => continue,
         };
-        out.add(open_up(facts, host, server.side).seen(event));
-        out.explained.push(host.clone());
+        let (place, side) = (facts.locate(Some(host), seen.node), server.side);
+        out.push(closed(facts, place, host, side.unwrap_or(Side::Client)).seen(seen.event));
     }
-    if out.findings.has_any(&[ID]) || !facts.shim.listeners.is_empty() {
-        return;
-    }
-    for etcd in &facts.etcds {
-        let dialled = facts.endpoint_lists.iter().flat_map(|it| &it.urls).map(|url| &url.host);
-        let mut dialled = dialled.chain(etcd.advertise_client_urls.iter().map(|url| &url.host));
-        let is_shut = all_loopback(&etcd.listen_client_urls);
-        if let Some(host) =
-            dialled.find(|host| !host.is_loopback()).filter(|_| is_shut && !facts.live)
+    for (node, etcd) in facts.etcds().filter(|(node, _)| node.sourcepin.listeners.is_empty()) {
+        let listed = facts.text.endpoint_lists.iter().flat_map(|list| &list.urls);
+        let mut given = listed.chain(&etcd.advertise_client_urls).map(|url| &url.host);
+        let is_closed = all_loopback(&etcd.listen_client_urls);
+        let place = facts.place_of(node);
+        if !node.is_gathered() {
+            let Some(host) = given.find(|it| is_closed && !it.is_loopback()) else { continue };
+            let finding = closed(facts, place, host, Side::Client)
+                .because(format!("clients are given {host}"))
+                .may_follow(Relation::SameNode, &[LoopbackOnly]);
+            out.push(Finding { severity: Warning, ..finding });
+        } else if let Some(own) = own_address(node)
+            && (is_closed || all_loopback(&etcd.advertise_client_urls))
         {
-            let mut finding = open_up(facts, host, Some(Side::Client))
-                .because(format!("clients are given {host}"));
-            finding.severity = Warning;
-            out.add(finding);
-        } else if let Some(host) =
-            own_address(facts).filter(|_| is_shut || all_loopback(&etcd.advertise_client_urls))
-        {
-            let mut finding = open_up(facts, &host, Some(Side::Client));
-            finding.summary = "etcd listens on or advertises loopback only, which is fine while its clients are on this node.".to_owned();
-            finding.severity = Info;
-            out.add(finding);
+            let urls = etcd.listen_client_urls.iter().chain(&etcd.advertise_client_urls);
+            let finding = closed(facts, place, &own.into(), Side::Client)
+                .because(format!("its client URLs: {}", crate::text::list(urls)))
+                .may_follow(Relation::SameNode, &[LoopbackOnly]);
+            let summary = "etcd listens on or advertises loopback only, which is fine while its clients are on its own node.";
+            out.push(Finding { severity: Info, summary: summary.to_owned(), ..finding });
         }
     }
 }
 
-fn own_address(facts: &Facts) -> Option<Host> {
-    let node = facts.nodes.first().filter(|_| facts.live)?;
-    let usable = node.addresses.iter().filter(|own| own.is_usable());
-    usable.min_by_key(|own| facts.member_at(own.address).is_none()).map(|own| own.address.into())
+fn own_address(node: &Node) -> Option<IpAddr> {
+    let usable = node.network.usable_addresses().map(|own| own.address);
+    node.advertised().chain(usable).find(|address| node.has(*address))
 }
 
 fn all_loopback(urls: &[Url]) -> bool {
@@ -70,160 +68,116 @@ fn is_for_loopback(wanted: &Host, sans: &Sans) -> bool {
     !wanted.is_loopback() && !sans.ips.is_empty() && has_no_more
 }
 
-/// A refused dial was for an etcd that listens on loopback, on that port.
-fn is_shut_out(facts: &Facts, server: &Party, host: &Host) -> bool {
-    let is_relayed = server.port.is_some_and(|port| facts.shim.listens_on(port));
-    let is_shut = |urls: &Vec<Url>| {
-        all_loopback(urls) && urls.iter().any(|url| Some(url.port) == server.port)
-    };
-    let etcd = facts.etcd_at(Some(host)).filter(|_| !host.is_loopback() && !is_relayed);
-    etcd.is_some_and(|etcd| is_shut(&etcd.listen_client_urls) || is_shut(&etcd.listen_peer_urls))
+/// Whether a refused dial was for an etcd that listens on loopback, on that port.
+fn listens_on_loopback(facts: &Facts, seen: Observation<'_>, server: &Party, host: &Host) -> bool {
+    let place = facts.locate(Some(host), seen.node);
+    let is_relayed =
+        place.node.zip(server.port).is_some_and(|(it, port)| it.sourcepin.listens_on(port));
+    let is_closed =
+        |urls: &[Url]| all_loopback(urls) && urls.iter().any(|url| Some(url.port) == server.port);
+    let etcd = facts.etcd_at(&place).filter(|_| !host.is_loopback() && !is_relayed);
+    etcd.is_some_and(|it| is_closed(&it.listen_client_urls) || is_closed(&it.listen_peer_urls))
 }
 
-/// The flags alone would only turn a refused connection into an x509 error.
-fn open_up(facts: &Facts, host: &Host, side: Option<Side>) -> Finding {
-    let unknown = Settings::default();
-    let etcd = facts.etcd_at(Some(host)).unwrap_or(&unknown);
-    let (role, listened, names, port) = match side {
-        Some(Side::Peer) => (
-            Role::Peer,
-            &etcd.listen_peer_urls,
-            ["listen-peer-urls", "initial-advertise-peer-urls"],
-            2380,
-        ),
-        _ => (
-            Role::Server,
-            &etcd.listen_client_urls,
-            ["listen-client-urls", "advertise-client-urls"],
-            2379,
-        ),
+fn closed<'a>(facts: &'a Facts, place: Place<'a>, host: &Host, side: Side) -> Finding<'a> {
+    let (role, name) = match side {
+        Side::Peer => (Role::Peer, "--listen-peer-urls"),
+        Side::Client => (Role::Server, "--listen-client-urls"),
     };
-    let loopback = [Url { tls: true, host: Host::new("127.0.0.1"), port }];
-    let current = if listened.is_empty() { &loopback[..] } else { listened };
-    let url = Url { host: host.clone(), ..current[0].clone() };
-    let file = facts.cert_file(role, Some(host));
-    let is_covered = !url.tls || file.sans.as_ref().is_some_and(|sans| sans.covers(host));
-    let what = match (all_loopback(listened), is_covered) {
-        (true, false) if file.sans.is_some() => "listens on and is certified for",
-        (true, _) => "listens on",
-        (false, _) => "is certified for",
+    let listened = facts.etcd_at(&place).map(|etcd| match side {
+        Side::Peer => &etcd.listen_peer_urls,
+        Side::Client => &etcd.listen_client_urls,
+    });
+    let listened = listened.filter(|urls| all_loopback(urls));
+    let file = place.node.and_then(|node| node.certificate(role));
+    let lacking =
+        file.and_then(|file| Some((file, file.sans.as_ref().filter(|it| !it.covers(host))?)));
+    let what = match (listened, lacking) {
+        (Some(_), Some(_)) => "listens on and is certified for",
+        (Some(_), None) => "listens on",
+        (None, _) => "is certified for",
     };
-    let mut finding = Error
-        .finding(ID, format!("etcd {what} loopback only, and is dialled at {host}."))
-        .about(host);
-    if all_loopback(current) {
-        // etcd listens on addresses only.
-        let everywhere = Url { host: Host::new("0.0.0.0"), ..url.clone() };
-        let listen = if host.ip().is_some() {
-            [current, std::slice::from_ref(&url)].concat()
-        } else {
-            vec![everywhere]
-        };
-        finding = finding
-            .because_all((!listened.is_empty()).then(|| flag(names[0], listened)))
-            .advise("Start etcd with:")
-            .paste(flag(names[0], listen))
-            .paste(flag(names[1], [&url]));
-    }
-    match is_covered {
-        true => finding,
-        false => finding
-            .because_all(
-                file.sans.iter().map(|sans| format!("{} covers {sans}", file.cert.display())),
-            )
-            .advise(format!("The certificate needs {host} too, or clients get an x509 error:"))
-            .paste_all(reissue(&file, std::slice::from_ref(host))),
-    }
+    Error
+        .finding(
+            LoopbackOnly,
+            place,
+            format!("etcd {what} loopback only, and is dialled at {host}."),
+        )
+        .about(host)
+        .because_all(listened.map(|urls| format!("{name}: {}", crate::text::list(urls))))
+        .because_all(lacking.map(|(file, sans)| format!("{} covers {sans}", file.cert.display())))
+        .remedy(Remedy::ListenBeyondLoopback { host: host.clone(), side })
 }
 
-pub(super) fn not_covered(facts: &Facts, out: &mut Diagnosis) {
-    for event in &facts.events {
-        let Symptom::NotCovered { server, wanted, sans } = &event.symptom else { continue };
-        let is_explained = out.explained.contains(wanted) && out.findings.has_any(&[ID]);
-        if is_explained || is_for_loopback(wanted, sans) {
+pub(super) fn not_covered<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>) {
+    for seen in facts.observations() {
+        let Symptom::NotCovered { server, wanted, sans } = &seen.event.symptom else { continue };
+        if is_for_loopback(wanted, sans) {
             continue;
         }
-        let node = wanted.ip().and_then(|address| facts.node_with(address));
-        let is_elsewhere = |ip: &std::net::IpAddr| match node {
-            Some(node) => node.address(*ip).is_none(),
-            None => {
-                facts.member_at(*ip).is_some()
-                    || wanted.ip().is_some_and(|it| {
-                        facts.vip_origin(it).is_none()
-                            && source::is_dialled_with_and_served(facts, it)
-                    })
-            }
+        let place = facts.locate(Some(wanted), seen.node);
+        let finding = if server.side == Some(Side::Peer) && is_foreign(facts, wanted, sans) {
+            refusals::foreign_certificate(facts, place, wanted, sans)
+        } else if server.host.as_ref().is_some_and(|host| host != wanted && sans.covers(host)) {
+            let summary = format!(
+                "The client checks each endpoint's certificate against {wanted}, the first in its list."
+            );
+            let finding = Error.finding(EndpointNotInCertificate, Place::default(), summary);
+            finding.remedy(Remedy::UpgradeClient)
+        } else {
+            endpoint_not_covered(facts, place, server, wanted, sans)
         };
-        let certified = node_ips(sans);
-        let is_foreign = server.side == Some(Side::Peer)
-            && !certified.is_empty()
-            && certified.iter().all(is_elsewhere);
-        out.add(match is_foreign {
-            true => source::foreign_certificate(facts, wanted, sans).seen(event),
-            false => endpoint_not_covered(facts, event, server, wanted, sans),
-        });
+        out.push(finding.seen(seen.event));
     }
 }
 
-fn endpoint_not_covered(
-    facts: &Facts,
-    event: &Event,
+/// Whether every address in the certificate that is served at `wanted` is another node's.
+fn is_foreign(facts: &Facts, wanted: &Host, sans: &Sans) -> bool {
+    let node = wanted.ip().and_then(|address| facts.node_with(address));
+    let is_elsewhere = |ip: &IpAddr| match node {
+        Some(node) => !node.has(*ip),
+        None => {
+            facts.member_at(*ip).is_some()
+                || wanted.ip().is_some_and(|it| {
+                    facts.vip_origin(it).is_none()
+                        && refusals::is_dialled_with_and_served(facts, it)
+                })
+        }
+    };
+    let certified = node_ips(sans);
+    !certified.is_empty() && certified.iter().all(is_elsewhere)
+}
+
+fn endpoint_not_covered<'a>(
+    facts: &'a Facts,
+    place: Place<'a>,
     server: &Party,
     wanted: &Host,
     sans: &Sans,
-) -> Finding {
-    let finding =
-        |summary: String| Error.finding("endpoint-not-in-certificate", summary).seen(event);
-    if server.host.as_ref().is_some_and(|host| host != wanted && sans.covers(host)) {
-        return finding(format!("The client checks each endpoint's certificate against {wanted}, the first in its list."))
-            .advise("This is a bug in etcd's client before 3.3.14 (Kubernetes before 1.16). Upgrade, or have every certificate list every endpoint.");
-    }
-    let summary = match (sans.is_empty(), wanted.ip()) {
-        (true, Some(_)) => {
-            format!("etcd is dialled at {wanted}, and its certificate has no IP SANs.")
-        }
-        (true, None) => {
-            format!(
-                "etcd is dialled at {wanted}, and its certificate has no DNS SANs; a Common Name does not count."
-            )
-        }
-        _ => format!("etcd is dialled at {wanted}, and its certificate covers only {sans}."),
+) -> Finding<'a> {
+    let problem = match (sans.is_empty(), wanted.ip()) {
+        (true, Some(_)) => "has no IP SANs".to_owned(),
+        (true, None) => "has no DNS SANs; a Common Name does not count".to_owned(),
+        (false, _) => format!("covers only {sans}"),
     };
-    let is_peer = server.side == Some(Side::Peer);
-    let port = server.port.unwrap_or(if is_peer { 2380 } else { 2379 });
-    let names = node_names(sans).filter(|name| !name.starts_with('*')).map(|name| Host::new(name));
-    let mut covered: Vec<Host> = node_ips(sans).into_iter().map(Host::Ip).collect();
     // A certificate for the whole cluster says nothing of which address is this server's.
     let node = wanted.ip().and_then(|address| facts.node_with(address));
-    covered.retain(|host| {
-        node.is_none_or(|node| host.ip().is_some_and(|ip| node.address(ip).is_some()))
-    });
-    covered.extend(names.filter(|_| node_ips(sans).is_empty()));
-    let mut finding = finding(summary).about(format!("{wanted} {is_peer}"));
-    if let Some(host) = covered.first().filter(|_| !is_peer) {
-        let url = Url { tls: true, host: host.clone(), port };
-        let swapped = |list: &crate::doctor::facts::EndpointList| {
-            let swap = |old: &Url| if old.host == *wanted { url.clone() } else { old.clone() };
-            let is_flag =
-                list.name.starts_with("--") && list.urls.iter().any(|it| it.host == *wanted);
-            is_flag.then(|| flag(&list.name[2..], list.urls.iter().map(swap)))
-        };
-        let line = facts
-            .endpoint_lists
-            .iter()
-            .find_map(swapped)
-            .unwrap_or_else(|| flag("etcd-servers", [&url]));
-        let others =
-            if covered.len() > 1 { format!(" (one of {})", list(&covered)) } else { String::new() };
-        finding = finding.advise(format!("Dial an address that it covers{others}:")).paste(line);
-    }
-    let lead = if finding.fix.is_empty() { "On" } else { "Or, on" };
-    let file = facts.cert_file(if is_peer { Role::Peer } else { Role::Server }, Some(wanted));
-    finding = finding
-        .advise(format!("{lead} that node, add {wanted} to the certificate:"))
-        .paste_all(reissue(&file, std::slice::from_ref(wanted)));
-    match is_peer {
-        true => finding,
-        false => finding.advise(format!("Or serve {wanted} by a sourcepin listener with `terminate`, and a certificate of its own.")),
+    let addresses = node_ips(sans).into_iter().filter(|ip| node.is_none_or(|node| node.has(*ip)));
+    let names = node_names(sans).filter(|name| !name.starts_with('*') && node_ips(sans).is_empty());
+    let covered = addresses.map(Host::Ip).chain(names.map(|name| Host::new(name))).collect();
+    let mut lists = facts.endpoint_lists().map(|(_, list)| list);
+    let list = lists.find(|list| list.urls.iter().any(|url| url.host == *wanted));
+    let summary = format!("etcd is dialled at {wanted}, and its certificate {problem}.");
+    let finding =
+        Error.finding(EndpointNotInCertificate, place, summary).remedy(Remedy::CoverEndpoint {
+            server: server.clone(),
+            wanted: wanted.clone(),
+            covered,
+            list,
+        });
+    if server.side == Some(Side::Peer) {
+        finding.about(format!("{wanted} as a peer"))
+    } else {
+        finding.about(wanted).may_follow(Relation::SameSubject, &[LoopbackOnly])
     }
 }

@@ -1,111 +1,99 @@
 //! Endpoint lists that repeat an entry, or name a server that is gone.
 
-use super::Diagnosis;
-use super::commands::flag;
-use crate::doctor::facts::{EndpointList, Facts, own_urls};
+use crate::doctor::facts::{EndpointList, Facts, Member, Node, Place, own_urls};
 use crate::doctor::finding::Finding;
+use crate::doctor::finding::FindingId::{DuplicateEndpoint, StaleEndpoint};
 use crate::doctor::finding::Severity::Warning;
+use crate::doctor::fixes::Remedy;
 use crate::doctor::symptom::Symptom;
 use crate::etcd::Url;
+use crate::text::list;
 
-pub(super) fn duplicate(facts: &Facts, out: &mut Diagnosis) {
-    for list in &facts.endpoint_lists {
-        let repeats =
-            list.urls.iter().enumerate().filter(|(at, url)| list.urls[..*at].contains(url));
-        for (_, url) in repeats {
-            let summary = format!(
-                "{} has {url} more than once, perhaps in place of another member.",
-                list.name
-            );
-            out.add(without(Warning.finding("duplicate-endpoint", summary), list, |_| false));
+pub(super) fn duplicate<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>) {
+    for (node, endpoints) in facts.endpoint_lists() {
+        let EndpointList { name, urls } = &endpoints;
+        for (_, url) in urls.iter().enumerate().filter(|(at, url)| urls[..*at].contains(url)) {
+            let summary =
+                format!("{name} has {url} more than once, perhaps in place of another member.");
+            let finding = Warning.finding(DuplicateEndpoint, facts.place_of(node), summary);
+            out.push(without(finding, &endpoints, &[]));
         }
     }
 }
 
-pub(super) fn stale(facts: &Facts, out: &mut Diagnosis) {
-    let bootstrap =
-        facts.bootstrap.filter(|it| facts.members.is_empty() || facts.member_at(*it).is_none());
+pub(super) fn stale<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>) {
+    let bootstrap = facts
+        .text
+        .bootstrap
+        .filter(|it| facts.members.is_empty() || facts.member_at(*it).is_none());
     if let Some(address) = bootstrap {
         let summary =
             format!("The etcd-endpoints ConfigMap still names the bootstrap node, {address}.");
-        let annotation = "alpha.installer.openshift.io/etcd-bootstrap";
         let finding = Warning
-            .finding("stale-endpoint", summary)
+            .finding(StaleEndpoint, Place::default(), summary)
             .about(address)
-            .because(format!("{annotation}: {address}"))
-            .advise("Once the installation is over, remove it:")
-            .paste(format!("oc -n openshift-etcd annotate configmap etcd-endpoints {annotation}-"));
-        out.add(finding);
-        out.explained.push(address.into());
+            .because(format!("alpha.installer.openshift.io/etcd-bootstrap: {address}"))
+            .remedy(Remedy::RemoveBootstrapAnnotation);
+        out.push(finding);
     }
-    for list in &facts.endpoint_lists {
-        let has_member = list.urls.iter().any(|url| is_members(facts, url));
-        let is_stale = |url: &Url| {
-            let is_bootstrap = bootstrap.is_some() && url.host.ip() == bootstrap;
-            is_bootstrap
-                || (is_strange(facts, url)
-                    && (is_silent(facts, url) || (!facts.live && has_member)))
+    let members =
+        facts.members.iter().flat_map(|it| it.client_urls.first().or(it.peer_urls.first()));
+    let members = (!facts.members.is_empty())
+        .then(|| format!("the members are at {}", list(members.map(|url| &url.host))));
+    for (node, endpoints) in facts.endpoint_lists() {
+        // An entry that nobody dialled is judged by the others in its list.
+        let has_member = node.is_none() && endpoints.urls.iter().any(|url| is_members(facts, url));
+        let is_stale = |url: &&Url| {
+            (bootstrap.is_some() && url.host.ip() == bootstrap)
+                || (is_unknown(facts, node, url) && (has_member || is_silent(facts, url)))
         };
-        for url in list.urls.iter().filter(|url| is_stale(url)) {
-            let summary = format!("{} has {url}, which is no member of the cluster.", list.name);
-            let members =
-                facts.members.iter().flat_map(|it| it.client_urls.first().or(it.peer_urls.first()));
-            let members: Vec<_> = members.map(|url| &url.host).collect();
-            let finding = Warning.finding("stale-endpoint", summary).about(&url.host);
-            let known = (!members.is_empty())
-                .then(|| format!("the members are at {}", crate::text::list(members)));
-            out.add(without(finding.because_all(known), list, is_stale));
-            out.explained.push(url.host.clone());
+        let stale: Vec<&Url> = endpoints.urls.iter().filter(is_stale).collect();
+        for url in &stale {
+            let summary =
+                format!("{} has {url}, which is no member of the cluster.", endpoints.name);
+            let finding = Warning.finding(StaleEndpoint, facts.place_of(node), summary);
+            out.push(without(finding.about(&url.host).because_all(&members), &endpoints, &stale));
         }
     }
 }
 
 fn is_members(facts: &Facts, url: &Url) -> bool {
-    let stored = facts.members.iter().flat_map(|it| it.peer_urls.iter().chain(&it.client_urls));
     let address = facts.address_of(url);
     let is_same = |other: &Url| {
         other.host == url.host || (address.is_some() && facts.address_of(other) == address)
     };
-    stored.chain(facts.etcds.iter().flat_map(own_urls)).any(is_same)
+    let flagged = facts.etcds().flat_map(|(_, etcd)| own_urls(etcd));
+    facts.members.iter().flat_map(Member::urls).chain(flagged).any(is_same)
 }
 
 /// Neither a member's nor anything that could lead to one: loopback, a VIP, a second NIC.
-fn is_strange(facts: &Facts, url: &Url) -> bool {
-    let address = facts.address_of(url);
-    let leads_there =
-        address.is_some_and(|it| facts.node_with(it).is_some() || facts.vip_origin(it).is_some());
+fn is_unknown(facts: &Facts, node: Option<&Node>, url: &Url) -> bool {
+    let leads_there = facts
+        .address_of(url)
+        .is_some_and(|it| facts.node_with(it).is_some() || facts.vip_origin(it).is_some());
     let answers = facts
-        .events
-        .iter()
-        .any(|it| matches!(&it.symptom, Symptom::NotCovered { wanted, .. } if *wanted == url.host));
+        .symptoms()
+        .any(|it| matches!(it, Symptom::NotCovered { wanted, .. } if *wanted == url.host));
     // Text cannot tell whether a name is one of the addresses.
-    let mut stored = facts.members.iter().flat_map(|it| it.peer_urls.iter().chain(&it.client_urls));
+    let mut stored = facts.members.iter().flat_map(Member::urls);
     let is_comparable =
-        stored.any(|other| facts.live || other.host.ip().is_some() == url.host.ip().is_some());
+        stored.any(|other| node.is_some() || other.host.ip().is_some() == url.host.ip().is_some());
     is_comparable && !url.host.is_loopback() && !leads_there && !answers && !is_members(facts, url)
 }
 
 fn is_silent(facts: &Facts, url: &Url) -> bool {
-    facts
-        .events
-        .iter()
-        .any(|it| matches!(&it.symptom, Symptom::Unreachable(party, _) if party.is(url)))
+    facts.symptoms().any(|it| matches!(it, Symptom::Unreachable(party, _) if party.is(url)))
 }
 
 /// Adds the list as it is, and as it should be.
-fn without(finding: Finding, list: &EndpointList, unwanted: impl Fn(&Url) -> bool) -> Finding {
-    let mut kept: Vec<&Url> = Vec::new();
-    for url in &list.urls {
-        if !unwanted(url) && !kept.contains(&url) {
-            kept.push(url);
+fn without<'a>(finding: Finding<'a>, endpoints: &EndpointList, unwanted: &[&Url]) -> Finding<'a> {
+    let mut urls: Vec<Url> = Vec::new();
+    for url in &endpoints.urls {
+        if !unwanted.contains(&url) && !urls.contains(url) {
+            urls.push(url.clone());
         }
     }
-    let finding = finding.because(format!("{}: {}", list.name, crate::text::list(&list.urls)));
-    match list.name.strip_prefix("--") {
-        _ if kept.is_empty() => finding
-            .advise("Put the members' client URLs in its place:")
-            .paste("etcdctl member list"),
-        Some(name) => finding.advise("Remove it:").paste(flag(name, kept)),
-        None => finding.advise(format!("Remove it, to leave {}.", crate::text::list(kept))),
-    }
+    finding
+        .because(format!("{}: {}", endpoints.name, list(&endpoints.urls)))
+        .remedy(Remedy::ReplaceEndpoints(EndpointList { name: endpoints.name, urls }))
 }

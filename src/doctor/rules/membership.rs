@@ -1,48 +1,59 @@
 //! The stored member list against the flags. etcd reads its peer URL from the flags only once, so
 //! after a restore or a renumbering they can differ for ever.
 
-use super::Diagnosis;
-use super::commands::{etcdctl_environment, flag};
-use crate::doctor::facts::{Facts, Member, is_wildcard, own_peer_urls};
-use crate::doctor::finding::Finding;
+use crate::doctor::facts::{Facts, Member, Node, own_peer_urls};
+use crate::doctor::finding::FindingId::PeerUrlMismatch;
 use crate::doctor::finding::Severity::Error;
+use crate::doctor::finding::{Finding, Relation};
+use crate::doctor::fixes::Remedy;
 use crate::doctor::symptom::{Event, Symptom};
 use crate::etcd::{Settings, Url};
-use crate::text::{list, shell_quote};
+use crate::text::list;
 
-const ID: &str = "peer-url-mismatch";
-
-pub(super) fn peer_url_mismatch(facts: &Facts, out: &mut Diagnosis) {
-    let refusal = facts.events.iter().find(|event| event.symptom == Symptom::JoinRefused);
-    let mut blamed = false;
+pub(super) fn peer_url_mismatch<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>) {
+    let refusal = facts.observations().find(|seen| seen.event.symptom == Symptom::JoinRefused);
     for member in &facts.members {
-        let flagged = || facts.etcds.iter().find_map(|etcd| advertised(facts, etcd, member));
+        let flagged =
+            facts.etcds().find_map(|(node, _)| Some((node, advertised(facts, node, member)?)));
         let listed = || {
-            facts
-                .etcds
-                .iter()
-                .find_map(|etcd| in_initial_cluster(facts, etcd, member, refusal.is_some()))
+            let mut etcds = facts.etcds();
+            etcds.find_map(|(_, etcd)| in_initial_cluster(facts, etcd, member, refusal.is_some()))
         };
         let is_alone_on_loopback =
             is_on_loopback(member) && !facts.members.iter().all(is_on_loopback);
         let guessed = || guess(member).filter(|_| refusal.is_some() || is_alone_on_loopback);
+        let (node, flagged) = flagged.unzip();
         let (wanted, event) = match expected_by_k3s(facts, member) {
             Some((url, event)) => (Some(vec![url]), Some(event)),
-            None => (flagged().or_else(listed).or_else(guessed), refusal),
+            None => (
+                flagged.or_else(|| found_at(facts, member)).or_else(listed).or_else(guessed),
+                refusal.map(|seen| seen.event),
+            ),
         };
-        if let Some(wanted) = wanted.filter(|wanted| differ(facts, &member.peer_urls, wanted)) {
-            out.add(event.into_iter().fold(update(facts, member, &wanted), Finding::seen));
-            out.explained.extend(member.peer_urls.iter().map(|url| url.host.clone()));
-            blamed = true;
+        if let Some(urls) = wanted.filter(|wanted| differ(facts, &member.peer_urls, wanted)) {
+            let finding = stored_wrongly(facts, node, member, urls);
+            out.push(event.into_iter().fold(finding, Finding::seen));
         }
     }
-    if let Some(event) = refusal.filter(|_| !blamed) {
-        out.add(unmatched(facts).seen(event));
-    }
-    for event in facts.events.iter().filter(|event| event.symptom == Symptom::FlagsDisagree) {
-        let summary = "--initial-cluster gives this member other URLs than --initial-advertise-peer-urls does.";
-        let advice = "Make its entry in --initial-cluster the same as --initial-advertise-peer-urls: scheme, host and port.";
-        out.add(Error.finding(ID, summary).seen(event).advise(advice));
+    for seen in facts.observations() {
+        let place = facts.place_of(seen.node);
+        let finding = match seen.event.symptom {
+            Symptom::JoinRefused => {
+                let summary =
+                    "A joiner's --initial-cluster is not the cluster's stored member list.";
+                Error
+                    .finding(PeerUrlMismatch, place, summary)
+                    .because_all(facts.members.iter().map(|it| format!("stored: {}", describe(it))))
+                    .remedy(Remedy::MatchStoredMembers)
+                    .may_follow(Relation::Anywhere, &[PeerUrlMismatch])
+            }
+            Symptom::FlagsDisagree => {
+                let summary = "--initial-cluster gives this member other URLs than --initial-advertise-peer-urls does.";
+                Error.finding(PeerUrlMismatch, place, summary).remedy(Remedy::MatchInitialCluster)
+            }
+            _ => continue,
+        };
+        out.push(finding.seen(seen.event));
     }
 }
 
@@ -50,30 +61,36 @@ fn is_on_loopback(member: &Member) -> bool {
     member.peer_urls.iter().all(|url| url.host.is_loopback())
 }
 
-/// The peer URLs in the member's own flags.
-fn advertised(facts: &Facts, etcd: &Settings, member: &Member) -> Option<Vec<Url>> {
+/// The peer URLs in the flags of `node`, if it runs the member.
+fn advertised(facts: &Facts, node: &Node, member: &Member) -> Option<Vec<Url>> {
+    let etcd = &node.etcd;
     let shares_host = |ours: &[Url], stored: &[Url]| {
         ours.iter()
             .any(|url| !url.host.is_loopback() && stored.iter().any(|it| it.host == url.host))
     };
     let is_named = |member: &Member| etcd.name.as_ref() == Some(&member.name);
     let is_matched = |member: &Member| member.peer_urls == etcd.advertise_peer_urls;
-    let is_it = match facts.members.iter().any(|it| is_named(it) || is_matched(it)) {
-        true => is_named(member),
+    let runs_it = if facts.members.iter().any(|it| is_named(it) || is_matched(it)) {
+        is_named(member)
+    } else {
         // A restore without `--name` stores the name `default`.
-        false => {
-            shares_host(&etcd.advertise_peer_urls, &member.peer_urls)
-                || shares_host(&etcd.advertise_client_urls, &member.client_urls)
-                || (facts.members.len() == 1 && member.name == "default")
-        }
+        shares_host(&etcd.advertise_peer_urls, &member.peer_urls)
+            || shares_host(&etcd.advertise_client_urls, &member.client_urls)
+            || (facts.members.len() == 1 && member.name == "default")
     };
     // A fragment of text may lack the advertised URL that the whole file has.
-    let urls = if facts.live {
+    let urls: Vec<Url> = if node.is_gathered() {
         own_peer_urls(etcd).cloned().collect()
     } else {
         etcd.advertise_peer_urls.clone()
     };
-    (is_it && urls.iter().any(|url| !url.host.is_loopback())).then_some(urls)
+    (runs_it && urls.iter().any(|url| !url.host.is_loopback())).then_some(urls)
+}
+
+/// The URL at which `doctor` found a member that was silent at its stored one.
+fn found_at(facts: &Facts, member: &Member) -> Option<Vec<Url>> {
+    let mut found = facts.nodes.iter().flat_map(|node| &node.members_found_at);
+    found.find(|(id, _)| member.id == Some(*id)).map(|(_, url)| vec![url.clone()])
 }
 
 /// `--initial-cluster` may rightly be out of date, unless a join is failing on it.
@@ -87,12 +104,15 @@ fn in_initial_cluster(
         etcd.initial_cluster.iter().filter(|(name, _)| !name.is_empty() && *name == member.name);
     let urls: Vec<Url> = entries.map(|(_, url)| url.clone()).collect();
     let is_restored = |stored: &Url| {
-        urls.iter().any(|url| match stored.host.is_loopback() {
-            true => !url.host.is_loopback(),
-            false => url.host == stored.host && url.tls && !stored.tls,
+        urls.iter().any(|url| {
+            if stored.host.is_loopback() {
+                !url.host.is_loopback()
+            } else {
+                url.host == stored.host && url.tls && !stored.tls
+            }
         })
     };
-    let answers = facts.links.iter().any(|it| {
+    let answers = facts.nodes.iter().flat_map(|node| &node.links).any(|it| {
         member.peer_urls.contains(&it.url)
             && it.answered == Some(true)
             && !it.url.host.is_loopback()
@@ -114,9 +134,9 @@ fn guess(member: &Member) -> Option<Vec<Url>> {
 }
 
 fn expected_by_k3s<'a>(facts: &'a Facts, member: &Member) -> Option<(Url, &'a Event)> {
-    facts.events.iter().find_map(|event| match &event.symptom {
+    facts.observations().find_map(|seen| match &seen.event.symptom {
         Symptom::NotAMember { name, expected } if *name == member.name => {
-            Some((expected.clone(), event))
+            Some((expected.clone(), seen.event))
         }
         _ => None,
     })
@@ -137,58 +157,24 @@ fn differ(facts: &Facts, stored: &[Url], wanted: &[Url]) -> bool {
     !within(stored, wanted) || !within(wanted, stored)
 }
 
-fn update(facts: &Facts, member: &Member, wanted: &[Url]) -> Finding {
-    let id = member.id.map(|id| format!("{id:x}"));
-    let name = Some(member.name.as_str())
-        .filter(|name| !name.is_empty())
-        .or(id.as_deref())
-        .unwrap_or_default();
-    let (stored, urls) = (list(&member.peer_urls), shell_quote(&flag("peer-urls", wanted)));
+fn stored_wrongly<'a>(
+    facts: &'a Facts,
+    node: Option<&'a Node>,
+    member: &Member,
+    urls: Vec<Url>,
+) -> Finding<'a> {
+    let place = node.map_or_else(|| facts.place_of_member(member), |node| facts.place_of(node));
     let summary = format!(
-        "The cluster has {stored} stored as the peer URL of {name}, which is at {}.",
-        list(wanted)
+        "The cluster has {} stored as the peer URL of {}, which is at {}.",
+        list(&member.peer_urls),
+        place.name.as_deref().unwrap_or("a member"),
+        list(&urls)
     );
-    let finding = Error
-        .finding(ID, summary)
-        .about(name)
-        .because(format!("member list: {}", describe(member)));
-    let Some(id) = id.as_deref() else {
-        let id = format!(
-            "\"$(etcdctl member list | grep -F {} | cut -d, -f1)\"",
-            shell_quote(&format!(", {name}, "))
-        );
-        return finding
-            .advise("Give the node its old address back (`node-ip`), or store the new one from a working member:")
-            .paste(format!("etcdctl member update {id} {urls}"))
-            .advise("If it is the only server, `k3s server --cluster-reset` (or rke2's) does that.");
-    };
-    let local = facts
-        .etcds
-        .first()
-        .filter(|_| facts.live)
-        .and_then(|etcd| etcd.listen_client_urls.iter().find(|url| !is_wildcard(&url.host)));
-    finding
-        .advise("On a working member, store the right URL:")
-        .paste(etcdctl_environment(facts, local))
-        .paste(format!("etcdctl member update {id} {urls}"))
-}
-
-fn unmatched(facts: &Facts) -> Finding {
-    let summary = "A joiner's --initial-cluster is not the cluster's stored member list.";
-    let entries = facts.members.iter().flat_map(|member| {
-        let name = if member.name.is_empty() { "JOINER_NAME" } else { &member.name };
-        member.peer_urls.iter().map(move |url| format!("{name}={url}"))
-    });
-    let finding = Error
-        .finding(ID, summary)
-        .because_all(facts.members.iter().map(|it| format!("stored: {}", describe(it))));
-    let finding = match facts.members.is_empty() {
-        true => finding.advise("Compare it with:").paste("etcdctl member list"),
-        false => finding
-            .advise("If the stored list is right, give the joiner exactly this (`etcdctl member add` it first if it is missing):")
-            .paste(shell_quote(&flag("initial-cluster", entries))),
-    };
-    finding.advise("If a stored URL is wrong, paste the joiner's flags too, for the `etcdctl member update` command.")
+    Error
+        .finding(PeerUrlMismatch, place, summary)
+        .about(list(member.peer_urls.iter().map(|url| &url.host)))
+        .because(format!("member list: {}", describe(member)))
+        .remedy(Remedy::StorePeerUrls { member: member.clone(), urls })
 }
 
 fn describe(member: &Member) -> String {

@@ -1,81 +1,93 @@
-//! The rules. Each is a pure function of the facts.
+//! The rules. Each is a pure function of the facts, and none sees another's findings.
 
 mod certificates;
-mod commands;
 mod coverage;
+mod describe;
 mod endpoints;
 mod failover;
 mod identity;
+mod join;
 mod membership;
 mod probes;
 mod proxy;
 mod reach;
-mod signing;
+mod refusals;
+mod scheme;
 mod source;
 
-pub(super) use self::proxy::tunnel_for;
 use super::facts::Facts;
-use super::finding::{Finding, Findings};
-use crate::pki::{Host, Sans};
+use super::finding::{Finding, Severity};
 
-/// What the rules have concluded so far.
-#[derive(Default)]
-struct Diagnosis {
-    findings: Findings,
-    /// Hosts whose silence an earlier rule has accounted for.
-    explained: Vec<Host>,
-}
+type Rule = for<'a> fn(&'a Facts, &mut Vec<Finding<'a>>);
 
-/// Causes come before their effects, so that an effect is not reported again.
-const RULES: [fn(&Facts, &mut Diagnosis); 20] = [
+/// Among findings of one severity, the report keeps this order.
+const RULES: &[Rule] = &[
     identity::address_not_local,
     identity::vip_as_identity,
     identity::peer_address_local,
     membership::peer_url_mismatch,
+    join::wrong_address,
+    refusals::refused_source,
+    source::predicted_from_tables,
+    source::certified_vip,
     coverage::loopback_only,
-    source::refused,
-    source::foreseen,
     coverage::not_covered,
     certificates::flawed,
-    reach::wrong_scheme,
+    scheme::wrong_scheme,
     proxy::environment,
     failover::wrong_source,
     endpoints::stale,
     endpoints::duplicate,
-    source::dropped,
+    refusals::dropped,
     certificates::disliked,
     reach::unreachable,
-    reach::no_peer_answered,
+    refusals::no_peer_answered,
     identity::san_check_disabled,
     probes::port_probes,
 ];
 
-pub(super) fn diagnose(facts: &Facts) -> Vec<Finding> {
-    let mut diagnosis = Diagnosis::default();
-    RULES.iter().for_each(|rule| rule(facts, &mut diagnosis));
-    diagnosis.findings.into_sorted()
+/// A finding that no other accounts for, with those that it accounts for.
+pub(super) struct Fault<'a> {
+    pub(super) cause: Finding<'a>,
+    pub(super) effects: Vec<Finding<'a>>,
 }
 
-impl Diagnosis {
-    fn add(&mut self, finding: Finding) {
-        self.findings.add(finding);
+/// Worst first.
+pub(super) fn diagnose(facts: &Facts) -> Vec<Fault<'_>> {
+    let mut sightings = Vec::new();
+    RULES.iter().for_each(|rule| rule(facts, &mut sightings));
+    let mut faults: Vec<Fault<'_>> = Vec::new();
+    for new in sightings {
+        match faults.iter_mut().find(|old| old.cause.is_same_fault(&new)) {
+            Some(old) => old.cause.merge(new),
+            None => faults.push(Fault { cause: new, effects: Vec::new() }),
+        }
     }
-}
-
-/// The IP SANs by which one node can be told from another.
-fn node_ips(sans: &Sans) -> Vec<std::net::IpAddr> {
-    sans.ips.iter().copied().filter(|ip| !ip.is_loopback() && !ip.is_unspecified()).collect()
-}
-
-fn node_names(sans: &Sans) -> impl Iterator<Item = &String> {
-    sans.dns.iter().filter(|name| !name.starts_with("localhost"))
-}
-
-/// With a capital letter, unless it starts with a path or an address.
-fn sentence(text: impl std::fmt::Display) -> String {
-    let mut text = text.to_string();
-    if text.starts_with("the ") || text.starts_with("a ") {
-        text[..1].make_ascii_uppercase();
+    // Later rules know less, so of two findings that could cause each other the later is the effect.
+    for at in (0..faults.len()).rev() {
+        let Fault { cause: finding, effects } = faults.remove(at);
+        match cause_of(&finding, &mut faults) {
+            Some(fault) => drop(fault.effects.splice(..0, [finding].into_iter().chain(effects))),
+            None => faults.insert(at, Fault { cause: finding, effects }),
+        }
     }
-    text
+    faults.sort_by_key(|fault| fault.cause.severity);
+    faults
+}
+
+fn cause_of<'a, 'f>(
+    effect: &Finding<'_>,
+    faults: &'a mut [Fault<'f>],
+) -> Option<&'a mut Fault<'f>> {
+    let at = effect.possible_causes.iter().find_map(|(relation, ids)| {
+        faults.iter().position(|Fault { cause, .. }| {
+            cause.severity != Severity::Info
+                && ids.contains(&cause.id)
+                && effect.follows_from(cause, *relation)
+        })
+    })?;
+    let fault = &mut faults[at];
+    // A warning that accounts for an error is an error, so that grouping never changes the exit status.
+    fault.cause.severity = fault.cause.severity.min(effect.severity);
+    Some(fault)
 }

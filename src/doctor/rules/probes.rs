@@ -1,58 +1,74 @@
 //! Callers that connect and leave: a health check if they keep time, perhaps overload if they flood.
 
-use super::{Diagnosis, sentence};
-use crate::doctor::facts::Facts;
+use crate::doctor::facts::{Facts, Node};
+use crate::doctor::finding::Finding;
+use crate::doctor::finding::FindingId::PortProbes;
 use crate::doctor::finding::Severity::{Info, Warning};
-use crate::doctor::symptom::Symptom;
+use crate::doctor::fixes::Remedy;
+use crate::doctor::symptom::{Event, Party, Symptom};
 
 /// No health check is run more often, in seconds.
 const SHORTEST_PERIOD: f64 = 0.2;
 const FLOOD_COUNT: u64 = 50;
+/// As it starts, the API server opens a connection for each kind of resource and drops many unused.
+const LOCAL_FLOOD_COUNT: u64 = 2000;
 /// Connections a second.
 const FLOOD_RATE: f64 = 5.0;
 
-pub(super) fn port_probes(facts: &Facts, out: &mut Diagnosis) {
-    for event in &facts.events {
-        let Symptom::HungUp(caller) = &event.symptom else { continue };
-        let times: Vec<f64> = event.times.iter().copied().collect();
-        let finding = if let Some(period) = period(&times) {
-            let period =
-                if period < 0.95 { format!("{period:.1}") } else { format!("{period:.0}") };
+pub(super) fn port_probes<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>) {
+    for seen in facts.observations() {
+        let Symptom::HungUp(caller) = &seen.event.symptom else { continue };
+        let place = facts.place_of(seen.node);
+        let finding = if let Some(period) = period(seen.event) {
             let summary = format!(
                 "{caller} connects every {period} s and hangs up: a TCP health check, harmless but for the log."
             );
-            Info.finding("port-probes", sentence(summary))
-                .advise("To quieten it, have the prober ask for /health on a plain metrics port:")
-                .paste("--listen-metrics-urls=http://0.0.0.0:2381")
-        } else if event.count >= FLOOD_COUNT && is_dense(&times) {
+            Info.finding(PortProbes, place, summary).remedy(Remedy::ProbeMetricsPort)
+        } else if is_flood(seen.event, caller, seen.node) {
             let summary = format!(
                 "{caller} floods etcd with connections that it gives up before the handshake; etcd may be overloaded."
             );
-            Warning
-                .finding("port-probes", sentence(summary))
-                .advise("They keep no period, so this is no health check. See whether etcd is slow to answer:")
-                .paste("etcdctl endpoint health; vmstat 1 5")
+            Warning.finding(PortProbes, place, summary).remedy(Remedy::CheckLoad)
         } else {
             continue;
         };
-        out.add(finding.about(caller).seen(event));
+        out.push(finding.about(caller).seen(seen.event));
+    }
+    // A health check with a long period is silent for longer than a fault that has stopped.
+    for node in &facts.nodes {
+        for logged in node.log.events.iter().filter(|it| !facts.is_current(node, it)) {
+            if let Symptom::HungUp(caller) = &logged.event.symptom
+                && let Some(period) = period(&logged.event)
+            {
+                let summary = format!(
+                    "Until {}, {caller} connected every {period} s and hung up: a TCP health check, harmless but for the log.",
+                    logged.last_seen
+                );
+                let finding = Info.finding(PortProbes, facts.place_of(node), summary);
+                out.push(finding.seen(&logged.event).remedy(Remedy::ProbeMetricsPort));
+            }
+        }
     }
 }
 
-/// Several checks from one address interleave, so each time is also compared with later ones.
-fn period(times: &[f64]) -> Option<f64> {
-    (1..=4).filter(|stride| times.len() >= 3 * stride).find_map(|stride| {
-        let mut gaps: Vec<f64> = times.iter().zip(&times[stride..]).map(|(a, b)| b - a).collect();
+/// In seconds. Several checks from one address interleave, so each time is also compared with later ones.
+fn period(event: &Event) -> Option<String> {
+    let times = &event.times;
+    let period = (1..=4).filter(|stride| times.len() >= 3 * stride).find_map(|stride| {
+        let pairs = times.iter().zip(times.iter().skip(stride));
+        let mut gaps: Vec<f64> = pairs.map(|(earlier, later)| later - earlier).collect();
         gaps.sort_by(f64::total_cmp);
         let median = gaps[gaps.len() / 2];
         let steady = gaps.iter().filter(|gap| (**gap - median).abs() <= median * 0.1).count();
         (median >= SHORTEST_PERIOD && steady * 4 >= gaps.len() * 3).then_some(median)
-    })
+    })?;
+    Some(if period < 0.95 { format!("{period:.1}") } else { format!("{period:.0}") })
 }
 
-fn is_dense(times: &[f64]) -> bool {
-    match times {
-        [first, .., last] => (last - first).abs() * FLOOD_RATE < times.len() as f64,
-        _ => false,
-    }
+fn is_flood(event: &Event, caller: &Party, logger: Option<&Node>) -> bool {
+    let is_local =
+        caller.ip().is_some_and(|it| it.is_loopback() || logger.is_some_and(|node| node.has(it)));
+    let span = event.times.front().zip(event.times.back()).map(|(first, last)| last - first);
+    event.count >= if is_local { LOCAL_FLOOD_COUNT } else { FLOOD_COUNT }
+        && span.is_some_and(|span| span.abs() * FLOOD_RATE < event.times.len() as f64)
 }

@@ -3,26 +3,26 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
-use super::Survey;
-use crate::doctor::network::{Node, Route};
+use super::collector::Collector;
+use crate::doctor::network::{Network, Route};
 use crate::node::{Action, Family, Netlink, RouteFilter, RouteKind};
 
 /// Knows nothing where netlink is not to be had.
 pub(super) struct Kernel(Option<Netlink>);
 
 impl Kernel {
-    pub(super) async fn read(survey: &mut Survey) -> Self {
+    pub(super) async fn read(collector: &mut Collector) -> Self {
         let read = async {
             let netlink = Netlink::connect()?;
-            io::Result::Ok((node(&netlink).await?, netlink))
+            io::Result::Ok((network(&netlink).await?, netlink))
         };
         match read.await {
-            Ok((node, netlink)) => {
-                survey.facts.nodes.push(node);
+            Ok((network, netlink)) => {
+                collector.node.network = network;
                 Self(Some(netlink))
             }
             Err(error) => {
-                survey.note(format!("Addresses and routes were not checked: {error}."));
+                collector.note(format!("Addresses and routes were not checked: {error}."));
                 Self(None)
             }
         }
@@ -32,10 +32,12 @@ impl Kernel {
         Some(self.0.as_ref()?.path(destination).await.ok()?.source)
     }
 
-    /// Whether a rule for the port sets the source, whatever addresses come and go.
+    /// Whether the kernel takes the source from a table for this port. Such a table does not
+    /// change as addresses come and go, but it need not cover every destination.
     pub(super) async fn is_pinned(&self, destination: SocketAddr) -> bool {
         let Some(netlink) = &self.0 else { return false };
         let (address, family) = (destination.ip(), Family::of(destination.ip()));
+        let Some(source) = self.source(destination).await else { return false };
         for rule in netlink.rules(family).await.unwrap_or_default() {
             if let Action::Lookup(table) = rule.action
                 && rule.ports.is_some_and(|ports| ports.contains(&destination.port()))
@@ -46,7 +48,7 @@ impl Kernel {
                 let matching = routes.iter().filter(|route| route.destination.contains(&address));
                 if matching
                     .max_by_key(|route| route.destination.prefix_len())
-                    .is_some_and(|it| it.source.is_some())
+                    .is_some_and(|it| it.source == Some(source))
                 {
                     return true;
                 }
@@ -56,7 +58,7 @@ impl Kernel {
     }
 }
 
-async fn node(netlink: &Netlink) -> io::Result<Node> {
+async fn network(netlink: &Netlink) -> io::Result<Network> {
     let addresses = netlink.addresses().await?;
     let mut routes = Vec::new();
     for route in netlink.routes().await?.iter().filter(|route| route.kind == RouteKind::Unicast) {
@@ -79,5 +81,5 @@ async fn node(netlink: &Netlink) -> io::Result<Node> {
     let all = rp_filter("all");
     let strict_rp_filter =
         addresses.iter().any(|own| own.is_usable() && all.max(rp_filter(&own.device)) == Some(1));
-    Ok(Node { name: None, addresses, routes, strict_rp_filter })
+    Ok(Network { addresses, routes, strict_rp_filter, has_peer_port_rule: false })
 }

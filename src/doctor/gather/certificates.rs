@@ -4,19 +4,17 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use super::Survey;
-use crate::doctor::facts::own_peer_urls;
+use super::collector::Collector;
+use crate::doctor::facts::{DialCertificate, own_peer_urls};
 use crate::doctor::symptom::{CertFile, Flaw, Holder, Part, Party, Role, Side, Symptom};
+use crate::etcd::Url;
 use crate::etcd::settings::Launch;
-use crate::etcd::{Settings, Url};
 use crate::pki::{Certificate, Distrust, Identity, PkiError, Trust, Usage};
 
 const SOON: Duration = Duration::from_secs(30 * 24 * 3600);
 
 #[derive(Default)]
 pub(super) struct Credentials {
-    /// The certificate that etcd dials its peers with.
-    pub(super) dial_cert: Option<Certificate>,
     peer: Option<Identity>,
     client: Option<Identity>,
     peer_trust: Option<Trust>,
@@ -44,7 +42,8 @@ struct Use<'a> {
 }
 
 impl Credentials {
-    pub(super) fn read(etcd: &Settings, api_server: &Launch, survey: &mut Survey) -> Self {
+    pub(super) fn read(api_server: &Launch, collector: &mut Collector) -> Self {
+        let etcd = &collector.node.etcd.clone();
         let api_path =
             |flag| api_server.flags.get(flag).and_then(|path| api_server.mounts.on_host(path));
         let [api_cert, api_key, api_ca] =
@@ -59,7 +58,7 @@ impl Credentials {
         let uses = [
             (Role::Peer, peer.cert.as_deref(), peer.key.as_deref(), peer_ca, vec![Usage::Server]),
             (
-                Role::Peer,
+                if peer.client_cert.is_some() { Role::PeerClient } else { Role::Peer },
                 peer.dial_cert(),
                 peer.dial_key(),
                 peer_ca,
@@ -80,19 +79,27 @@ impl Credentials {
                 vec![Usage::Client],
             ),
         ];
-        let [listening, dialling, server, api] = uses
-            .map(|(role, cert, key, ca, usages)| Use { role, cert, key, ca, usages }.load(survey));
-        covers(survey, &listening, own_peer_urls(etcd), Side::Peer);
-        covers(survey, &server, etcd.advertise_client_urls.iter(), Side::Client);
+        let [listening, dialling, server, api] = uses.map(|(role, cert, key, ca, usages)| {
+            Use { role, cert, key, ca, usages }.load(collector)
+        });
+        covers(collector, &listening, own_peer_urls(etcd), Side::Peer);
+        covers(collector, &server, etcd.advertise_client_urls.iter(), Side::Client);
 
-        let mut trust = |path: Option<&Path>| Trust::load(path?, &mut survey.files).ok();
+        collector.node.dial_certificate = dialling.chain.first().map(|leaf| DialCertificate {
+            sans: (*leaf.sans).clone(),
+            not_after: leaf.not_after.into(),
+        });
+        // A node that has not joined has no key, and must not look like a client that lacks one.
+        let peers_demand_one = peer_ca.is_some() || collector.node.joining.is_some();
+
+        let mut trust = |path: Option<&Path>| Trust::load(path?, &mut collector.files).ok();
         // The CA for clients need not be the one that signs the servers.
         let signs_server =
             |trust: &Trust| trust.verify(&server.chain, Usage::Server, SystemTime::now()).is_ok();
         let fits_client = |identity: &Identity| identity.leaf.allows(Usage::Client);
         Self {
-            demanding: peer_ca
-                .map(|_| Side::Peer)
+            demanding: peers_demand_one
+                .then_some(Side::Peer)
                 .into_iter()
                 .chain(client_ca.map(|_| Side::Client))
                 .collect(),
@@ -103,7 +110,6 @@ impl Credentials {
                 .iter()
                 .filter_map(|it| it.chain.first().cloned())
                 .collect(),
-            dial_cert: dialling.chain.into_iter().next(),
             client: api
                 .identity
                 .or(server.identity.filter(fits_client))
@@ -133,13 +139,13 @@ impl Credentials {
 }
 
 impl Use<'_> {
-    fn load(self, survey: &mut Survey) -> Loaded {
+    fn load(self, collector: &mut Collector) -> Loaded {
         let Some(cert) = self.cert else { return Loaded::default() };
-        self.look_for_files(survey);
-        let chain = match Certificate::load_all(cert, &mut survey.files) {
+        self.look_for_files(collector);
+        let chain = match Certificate::load_as_etcd(cert, &mut collector.files) {
             Ok(chain) => chain,
             Err(error) => {
-                survey.note(format!("A certificate was not checked: {error}."));
+                collector.note(format!("A certificate was not checked: {error}."));
                 return Loaded::default();
             }
         };
@@ -155,9 +161,9 @@ impl Use<'_> {
             lacks_ca_key: false,
         };
         file.lacks_ca_key = is_absent(&file.ca_key());
-        let trust = self.ca.and_then(|ca| authority(ca, survey));
+        let trust = self.ca.and_then(|ca| authority(ca, collector));
         let mut found = flaws(&chain, &self.usages, trust.as_ref());
-        let identity = match self.key.map(|key| Identity::load(cert, key, &mut survey.files)) {
+        let identity = match self.key.map(|key| Identity::load(cert, key, &mut collector.files)) {
             Some(Ok(identity)) => Some(identity),
             Some(Err(PkiError::KeyMismatch { .. })) => {
                 found.push((Flaw::KeyMismatch, "the public keys differ".to_owned()));
@@ -166,32 +172,35 @@ impl Use<'_> {
             Some(Err(PkiError::File(error)))
                 if error.cause.kind() == ErrorKind::PermissionDenied =>
             {
-                survey.note("The keys cannot be read, so neither they nor whether peers accept this node were checked. Run as root for that.");
+                collector.note("The keys cannot be read, so neither they nor whether peers accept this node were checked. Run as root for that.");
                 None
             }
             Some(Err(error)) => {
-                survey.note(format!("A key was not checked: {error}."));
+                collector.note(format!("A key was not checked: {error}."));
                 None
             }
             None => None,
         };
         for (flaw, evidence) in found {
-            survey.observe(Symptom::Flawed { flaw, holder: Holder::File(file.clone()) }, evidence);
+            collector
+                .observe(Symptom::Flawed { flaw, holder: Holder::File(file.clone()) }, evidence);
         }
-        survey.facts.certificates.push(file);
+        if !collector.node.certificates.contains(&file) {
+            collector.node.certificates.push(file);
+        }
         Loaded { chain, identity }
     }
 
-    fn look_for_files(&self, survey: &mut Survey) {
+    fn look_for_files(&self, collector: &mut Collector) {
         for (part, path) in
             [(Part::Certificate, self.cert), (Part::Key, self.key), (Part::Ca, self.ca)]
         {
             // A relative path starts from a folder that is not known.
-            if let Some(path) =
-                path.filter(|it| survey.paths_are_sure && it.is_absolute() && is_absent(it))
-            {
+            if let Some(path) = path.filter(|it| {
+                collector.node.etcd_file.is_some() && it.is_absolute() && is_absent(it)
+            }) {
                 let symptom = Symptom::NoSuchFile(part, path.to_owned());
-                survey
+                collector
                     .observe(symptom, "the settings of etcd or the API server name it".to_owned());
             }
         }
@@ -204,10 +213,10 @@ fn is_absent(path: &Path) -> bool {
 }
 
 /// Reads a CA bundle, and judges the CA in it that lasts longest.
-fn authority(path: &Path, survey: &mut Survey) -> Option<Trust> {
-    let trust = Trust::load(path, &mut survey.files);
+fn authority(path: &Path, collector: &mut Collector) -> Option<Trust> {
+    let trust = Trust::load(path, &mut collector.files);
     let trust =
-        trust.map_err(|error| survey.note(format!("A CA was not checked: {error}."))).ok()?;
+        trust.map_err(|error| collector.note(format!("A CA was not checked: {error}."))).ok()?;
     if let Some((flaw, evidence)) = dates(trust.roots().iter().max_by_key(|root| root.not_after)?) {
         let (cert, key) = (path.to_owned(), path.with_extension("key"));
         let mut file = CertFile {
@@ -219,7 +228,7 @@ fn authority(path: &Path, survey: &mut Survey) -> Option<Trust> {
             lacks_ca_key: false,
         };
         file.lacks_ca_key = is_absent(&file.ca_key());
-        survey.observe(Symptom::Flawed { flaw, holder: Holder::File(file) }, evidence);
+        collector.observe(Symptom::Flawed { flaw, holder: Holder::File(file) }, evidence);
     }
     Some(trust)
 }
@@ -256,13 +265,14 @@ fn dates(certificate: &Certificate) -> Option<(Flaw, String)> {
 
 /// What a dialler of an advertised URL would find, whether or not etcd is running.
 fn covers<'a>(
-    survey: &mut Survey,
+    collector: &mut Collector,
     loaded: &Loaded,
     urls: impl Iterator<Item = &'a Url>,
     side: Side,
 ) {
     let Some(leaf) = loaded.chain.first() else { return };
-    let is_relayed = |url: &Url| side == Side::Client && survey.facts.shim.listens_on(url.port);
+    let is_relayed =
+        |url: &Url| side == Side::Client && collector.node.sourcepin.listens_on(url.port);
     let lacking: Vec<&Url> =
         urls.filter(|url| url.tls && !leaf.sans.covers(&url.host) && !is_relayed(url)).collect();
     for url in lacking {
@@ -271,6 +281,6 @@ fn covers<'a>(
             wanted: url.host.clone(),
             sans: (*leaf.sans).clone(),
         };
-        survey.observe(symptom, format!("etcd advertises {url}"));
+        collector.observe(symptom, format!("etcd advertises {url}"));
     }
 }

@@ -1,7 +1,7 @@
 //! One real connection to a peer or an endpoint, made as etcd or the API server would make it.
 //!
 //! The handshake is finished whatever certificate is served, and is followed by a request. So the
-//! server logs a rejection only where it would refuse the real dialler too. Where the key cannot be
+//! server logs a rejection only where it would refuse etcd too. Where the key cannot be
 //! read, the dial ends once the server's certificate is seen: that is logged as a bare `EOF`, which
 //! nobody will take for a certificate fault.
 
@@ -35,7 +35,7 @@ pub(super) struct Dialler<'a> {
     pub(super) credentials: &'a Credentials,
 }
 
-pub(super) struct Call<'a> {
+pub(super) struct Dial<'a> {
     pub(super) url: &'a Url,
     pub(super) side: Side,
     pub(super) to: SocketAddr,
@@ -71,12 +71,12 @@ pub(super) enum Outcome {
 
 impl Dialler<'_> {
     /// How it went, and the chain that was served.
-    pub(super) async fn call(&self, call: &Call<'_>) -> (Outcome, Vec<Certificate>) {
+    pub(super) async fn dial(&self, dial: &Dial<'_>) -> (Outcome, Vec<Certificate>) {
         let served = Arc::new(OnceLock::new());
-        let outcome = if call.url.tls {
-            self.over_tls(call, &served).await
+        let outcome = if dial.url.tls {
+            self.over_tls(dial, &served).await
         } else {
-            self.for_plain_url(call, &served).await
+            self.for_plain_url(dial, &served).await
         };
         (outcome.unwrap_or_else(|outcome| outcome), served.get().cloned().unwrap_or_default())
     }
@@ -85,19 +85,19 @@ impl Dialler<'_> {
     /// that has a certificate tries TLS first.
     async fn for_plain_url(
         &self,
-        call: &Call<'_>,
+        dial: &Dial<'_>,
         served: &Arc<OnceLock<Vec<Certificate>>>,
     ) -> Result<Outcome, Outcome> {
         let speaks_tls = async || {
-            let deadline = call.deadline.min(Instant::now() + TLS_GUESS_TIME);
-            let _ = self.over_tls(&Call { deadline, ..*call }, served).await;
+            let deadline = dial.deadline.min(Instant::now() + TLS_GUESS_TIME);
+            let _ = self.over_tls(&Dial { deadline, ..*dial }, served).await;
             served.get().is_some()
         };
-        let expects_tls = self.credentials.identity(call.side).is_some();
+        let expects_tls = self.credentials.identity(dial.side).is_some();
         if expects_tls && speaks_tls().await {
             return Ok(Outcome::WrongScheme);
         }
-        Ok(match ask(call, connect(call).await?).await {
+        Ok(match ask(dial, connect(dial).await?).await {
             Outcome::Dropped | Outcome::Stalled | Outcome::Failed(_)
                 if !expects_tls && speaks_tls().await =>
             {
@@ -110,14 +110,14 @@ impl Dialler<'_> {
 
     async fn over_tls(
         &self,
-        call: &Call<'_>,
+        dial: &Dial<'_>,
         served: &Arc<OnceLock<Vec<Certificate>>>,
     ) -> Result<Outcome, Outcome> {
-        let identity = self.credentials.identity(call.side);
-        let stream = connect(call).await?;
-        let is_hopeless = identity.is_none() && self.credentials.is_demanded(call.side);
+        let identity = self.credentials.identity(dial.side);
+        let stream = connect(dial).await?;
+        let lacks_identity = identity.is_none() && self.credentials.is_demanded(dial.side);
         let (served, to_end) =
-            (served.clone(), SockRef::from(&stream).try_clone().ok().filter(|_| is_hopeless));
+            (served.clone(), SockRef::from(&stream).try_clone().ok().filter(|_| lacks_identity));
         let seen = served.clone();
         // Nothing secret is sent, and the chain is judged afterwards.
         let keep = move |chain: &[Certificate], _| {
@@ -127,14 +127,14 @@ impl Dialler<'_> {
         };
         let config =
             tls::client(identity, keep).map_err(|error| Outcome::Failed(error.to_string()))?;
-        let name = match &call.url.host {
+        let name = match &dial.url.host {
             Host::Name(name) => ServerName::try_from(name.clone()).ok(),
             Host::Ip(_) => None,
         };
-        let name = name.unwrap_or(call.to.ip().into());
+        let name = name.unwrap_or(dial.to.ip().into());
         let handshake = TlsConnector::from(Arc::new(config)).connect(name, stream);
-        let outcome = match timeout_at(call.deadline, handshake).await {
-            Ok(Ok(stream)) => ask(call, stream).await,
+        let outcome = match timeout_at(dial.deadline, handshake).await {
+            Ok(Ok(stream)) => ask(dial, stream).await,
             Ok(Err(error)) => match error.get_ref().and_then(|cause| cause.downcast_ref()) {
                 Some(rustls::Error::InvalidMessage(_)) => Outcome::WrongScheme,
                 Some(alert @ rustls::Error::AlertReceived(_)) => {
@@ -145,23 +145,23 @@ impl Dialler<'_> {
             Err(_) => Outcome::Failed("no answer to the TLS handshake".to_owned()),
         };
         Ok(match outcome {
-            _ if is_hopeless && seen.get().is_some() => Outcome::Anonymous,
+            _ if lacks_identity && seen.get().is_some() => Outcome::Anonymous,
             Outcome::Refused(_) | Outcome::Dropped if identity.is_none() => Outcome::Anonymous,
             outcome => outcome,
         })
     }
 }
 
-async fn connect(call: &Call<'_>) -> Result<TcpStream, Outcome> {
-    let Some(tunnel) = call.via else { return connect_directly(call).await };
+async fn connect(dial: &Dial<'_>) -> Result<TcpStream, Outcome> {
+    let Some(tunnel) = dial.via else { return connect_directly(dial).await };
     let fault = |what: &str, status: Option<StatusCode>| Outcome::NoTunnel {
         why: format!("the tunnel at {tunnel} {what}"),
         has_dialled: status == Some(StatusCode::BAD_GATEWAY),
     };
-    let stream = connect_directly(&Call { to: tunnel, bind: None, ..*call })
+    let stream = connect_directly(&Dial { to: tunnel, bind: None, ..*dial })
         .await
         .map_err(|_| fault("is down", None))?;
-    match timeout_at(call.deadline, http::connect(stream, call.to)).await {
+    match timeout_at(dial.deadline, http::connect(stream, dial.to)).await {
         Ok(Ok(stream)) => Ok(stream),
         Ok(Err(HttpError::Status(status))) => {
             Err(fault(&format!("answers {status}"), Some(status)))
@@ -173,16 +173,17 @@ async fn connect(call: &Call<'_>) -> Result<TcpStream, Outcome> {
 }
 
 #[expect(clippy::disallowed_methods, reason = "the point is to dial as etcd does, unpinned")]
-async fn connect_directly(call: &Call<'_>) -> Result<TcpStream, Outcome> {
-    let dial = async {
-        let socket = if call.to.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        if let Some(source) = call.bind {
+async fn connect_directly(dial: &Dial<'_>) -> Result<TcpStream, Outcome> {
+    let connecting = async {
+        let socket = if dial.to.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        if let Some(source) = dial.bind {
             socket.bind(SocketAddr::new(source, 0))?;
         }
-        socket.connect(call.to).await
+        socket.connect(dial.to).await
     };
-    let dialled =
-        timeout_at(call.deadline, dial).await.unwrap_or(Err(io::Error::from(ErrorKind::TimedOut)));
+    let dialled = timeout_at(dial.deadline, connecting)
+        .await
+        .unwrap_or(Err(io::Error::from(ErrorKind::TimedOut)));
     dialled.map_err(|error| match error.kind() {
         ErrorKind::ConnectionRefused => Outcome::Unreachable(Obstacle::Refused),
         ErrorKind::TimedOut => Outcome::Unreachable(Obstacle::TimedOut),
@@ -196,22 +197,22 @@ async fn connect_directly(call: &Call<'_>) -> Result<TcpStream, Outcome> {
     })
 }
 
-async fn ask(call: &Call<'_>, stream: impl AsyncRead + AsyncWrite + Unpin) -> Outcome {
+async fn ask(dial: &Dial<'_>, stream: impl AsyncRead + AsyncWrite + Unpin) -> Outcome {
     let request = async {
-        match call.side {
+        match dial.side {
             Side::Peer => members::fetch(stream).await,
             Side::Client => http::get(stream, "/version").await?.ok().map(|_| Vec::new()),
         }
     };
-    match timeout_at(call.deadline, request).await {
+    match timeout_at(dial.deadline, request).await {
         Ok(Ok(members)) => Outcome::Answered(members.into_iter().map(Member::from).collect()),
         Ok(Err(HttpError::Transport(why))) if why.contains("fatal alert") => Outcome::Refused(why),
         // A port for gRPC alone closes on HTTP/1.1, and only the peer port checks sources.
-        Ok(Err(HttpError::Transport(_))) if call.side == Side::Client && call.url.tls => {
+        Ok(Err(HttpError::Transport(_))) if dial.side == Side::Client && dial.url.tls => {
             Outcome::Answered(Vec::new())
         }
         Ok(Err(HttpError::Transport(_))) => Outcome::Dropped,
-        Ok(Err(HttpError::Status(status))) if !call.url.tls && status == 400 => {
+        Ok(Err(HttpError::Status(status))) if !dial.url.tls && status == 400 => {
             Outcome::Failed(format!("HTTP {status}"))
         }
         Ok(Err(_)) => Outcome::Answered(Vec::new()),

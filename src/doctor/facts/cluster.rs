@@ -1,0 +1,337 @@
+//! The facts of a whole cluster, and the questions that span its nodes.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use super::log::{LoggedEvent, RECURS_WITHIN};
+use super::members::{EndpointList, Member, own_peer_urls, own_urls};
+use super::node::Node;
+use super::pasted::Pasted;
+use crate::distribution::Distribution;
+use crate::doctor::symptom::{Event, Holder, Symptom};
+use crate::etcd::{Settings, Url};
+use crate::pki::{Host, Sans};
+use crate::vips::Vip;
+
+/// A rejection can be logged just after the member's next dial has been accepted.
+const LOGGED_LATE: Duration = Duration::from_secs(1);
+/// kubelet waits up to five minutes before it starts a failed etcd again.
+const RESTARTS_WITHIN: Duration = Duration::from_secs(6 * 60);
+/// Fewer rejections than this may be one stray client, or `doctor` itself on another node.
+const FEWEST_REPEATS: u64 = 3;
+
+/// The origin of a VIP from the command line.
+pub(crate) const VIP_FLAG: &str = "--vip";
+
+#[derive(Debug, Default)]
+pub(crate) struct Facts {
+    /// Those that `doctor` gathered, and then those that text shows.
+    pub(crate) nodes: Vec<Node>,
+    /// The best stored member list that any node or the text has.
+    pub(crate) members: Vec<Member>,
+    /// What the text says, less its networks and settings, which have become nodes.
+    pub(crate) text: Pasted,
+}
+
+/// An event, with where it was seen.
+#[derive(Clone, Copy)]
+pub(crate) struct Observation<'a> {
+    pub(crate) event: &'a Event,
+    /// `None` for pasted text.
+    pub(crate) node: Option<&'a Node>,
+    /// `doctor` saw it happen, and did not read it in a log.
+    pub(crate) is_direct: bool,
+}
+
+/// The machine that a finding is about, as far as it is known.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Place<'a> {
+    /// The member's name, or else its address.
+    pub(crate) name: Option<String>,
+    pub(crate) node: Option<&'a Node>,
+}
+
+impl Facts {
+    pub(crate) fn new(mut gathered: Vec<Node>, mut text: Pasted) -> Self {
+        gathered.sort_by_key(|node| std::cmp::Reverse(node.gathered.as_ref().map(|it| it.time)));
+        let lists = gathered.iter().filter(|node| !node.members.is_empty());
+        let members = lists.min_by_key(|node| node.members_from_disk).map(|node| &node.members);
+        let members = members.unwrap_or(&text.members).clone();
+        let mut nodes: Vec<Node> = Vec::new();
+        // Of two sets of facts for one machine, the gathered and later one is kept.
+        for node in gathered.into_iter().chain(nodes_in(&mut text)) {
+            if !nodes.iter().any(|kept| kept.is_gathered() && is_same_machine(kept, &node)) {
+                nodes.push(node);
+            }
+        }
+        nodes.sort_by_cached_key(|node| match node.gathered {
+            Some(_) => (false, node.etcd.name.clone(), node.advertised().next()),
+            None => (true, None, None),
+        });
+        Self { nodes, members, text }
+    }
+
+    /// What holds now: first what `doctor` saw, then its nodes' logs, then the text.
+    pub(crate) fn observations(&self) -> impl Iterator<Item = Observation<'_>> {
+        let direct = self.nodes.iter().flat_map(|node| {
+            node.events.iter().map(|event| Observation { event, node: Some(node), is_direct: true })
+        });
+        let logged = self.nodes.iter().flat_map(|node| {
+            let current = node.log.events.iter().filter(|logged| self.is_current(node, logged));
+            current.map(|it| Observation { event: &it.event, node: Some(node), is_direct: false })
+        });
+        let pasted = self.text.events.iter();
+        let pasted = pasted.map(|event| Observation { event, node: None, is_direct: false });
+        direct.chain(logged).chain(pasted)
+    }
+
+    pub(crate) fn symptoms(&self) -> impl Iterator<Item = &Symptom> {
+        self.observations().map(|seen| &seen.event.symptom)
+    }
+
+    /// Whether a fault in a node's log was still going on when its facts were gathered.
+    pub(crate) fn is_current(&self, node: &Node, logged: &LoggedEvent) -> bool {
+        let Some(gathered) = &node.gathered else { return false };
+        let age = gathered.time.since(logged.last_seen);
+        let caller = match &logged.event.symptom {
+            Symptom::SourceRefused { source, sans, .. } => {
+                source.and_then(|it| self.stored_at(it)).or_else(|| self.owner_of(sans))
+            }
+            Symptom::Flawed { holder: Holder::Caller(party), .. }
+            | Symptom::Disliked(Holder::Server(party))
+            | Symptom::PlaintextFrom(party)
+            | Symptom::HungUp(party) => party.ip().and_then(|it| self.stored_at(it)),
+            Symptom::Flawed { holder: Holder::Logger(_), .. } => None,
+            // The rest are errors that stop etcd as it starts.
+            _ => return age <= RESTARTS_WITHIN && !node.etcd_is_up(),
+        };
+        let is_repeated = age <= RECURS_WITHIN && logged.event.count >= FEWEST_REPEATS;
+        match caller {
+            _ if matches!(logged.event.symptom, Symptom::HungUp(_)) => is_repeated,
+            Some(member) if self.was_accepted_since(node, member, logged) => false,
+            // A refused joiner exits, so its last attempt may be long past.
+            Some(member) if member.name.is_empty() => true,
+            _ => is_repeated,
+        }
+    }
+
+    fn was_accepted_since(&self, node: &Node, member: &Member, logged: &LoggedEvent) -> bool {
+        let mut streams = node.log.streams_accepted.iter();
+        // The member's own dial to this node settles whether its source is refused.
+        let dial_was_answered = self.node_of(member).is_some_and(|caller| {
+            let is_later = caller.gathered.as_ref().is_some_and(|it| it.time > logged.last_seen);
+            let mut links = caller.peer_links().filter(|link| link.answered == Some(true));
+            is_later && links.any(|link| node.advertised().any(|it| link.address == Some(it)))
+        });
+        streams
+            .any(|(id, time)| member.id == Some(*id) && logged.last_seen.since(*time) < LOGGED_LATE)
+            || (dial_was_answered && matches!(logged.event.symptom, Symptom::SourceRefused { .. }))
+    }
+
+    /// The settings of each etcd that is known, with its node.
+    pub(crate) fn etcds(&self) -> impl Iterator<Item = (&Node, &Settings)> {
+        self.nodes.iter().filter(|node| node.has_etcd()).map(|node| (node, &node.etcd))
+    }
+
+    /// Each list, with the node that has it if that is known.
+    pub(crate) fn endpoint_lists(&self) -> impl Iterator<Item = (Option<&Node>, EndpointList)> {
+        let gathered = self
+            .nodes
+            .iter()
+            .flat_map(|node| node.endpoint_lists().map(move |it| (Some(node), it)));
+        gathered.chain(self.text.endpoint_lists.iter().map(|list| (None, list.clone())))
+    }
+
+    /// Every VIP that any node or the text declares.
+    pub(crate) fn vips(&self) -> impl Iterator<Item = &Vip> {
+        self.nodes.iter().flat_map(|node| &node.vips).chain(&self.text.vips)
+    }
+
+    /// The VIPs that can come to `node`. One with no prefix length yields to the same one with it.
+    pub(crate) fn vips_of<'a>(&'a self, node: &'a Node) -> impl Iterator<Item = &'a Vip> {
+        // What the operator names on one node holds for the cluster.
+        let named = || self.nodes.iter().flat_map(|it| &it.vips).filter(|it| it.origin == VIP_FLAG);
+        let all = move || node.vips.iter().chain(named()).chain(&self.text.vips);
+        all().filter(move |vip| {
+            let is_more_exact =
+                |other: &Vip| other.prefix.is_some() && vip.addresses.contains(&other.addresses);
+            vip.prefix.is_some() || !all().any(is_more_exact)
+        })
+    }
+
+    /// Where `address` is declared as a VIP, or what marks it as one.
+    pub(crate) fn vip_origin(&self, address: IpAddr) -> Option<String> {
+        let declared = self.vips().find(|vip| vip.addresses.contains(&address));
+        declared.map(|vip| vip.origin.clone()).or_else(|| {
+            let own = self.node_with(address)?.network.address(address)?;
+            let labelled = own.label.as_ref().is_some_and(|label| label.ends_with("vip"));
+            (labelled || own.device.starts_with("vrrp.")).then(|| own.to_string())
+        })
+    }
+
+    pub(crate) fn distribution(&self) -> Option<Distribution> {
+        self.nodes.iter().find_map(|node| node.distribution).or(self.text.distribution)
+    }
+
+    pub(crate) fn node_with(&self, address: IpAddr) -> Option<&Node> {
+        self.nodes.iter().find(|node| node.has(address))
+    }
+
+    pub(crate) fn address_of(&self, url: &Url) -> Option<IpAddr> {
+        url.host.ip().or_else(|| self.nodes.iter().find_map(|node| node.address_of(url)))
+    }
+
+    /// Members' names and peer URLs: stored, or as any etcd's flags have them.
+    pub(crate) fn peers(&self) -> impl Iterator<Item = (&str, &Url)> {
+        let stored = self
+            .members
+            .iter()
+            .flat_map(|member| member.peer_urls.iter().map(|url| (member.name.as_str(), url)));
+        let flagged = self.etcds().flat_map(|(_, etcd)| {
+            let name = etcd.name.as_deref().unwrap_or_default();
+            let initial = etcd.initial_cluster.iter().filter(|_| self.members.is_empty());
+            let own = own_peer_urls(etcd).map(move |url| (name, url));
+            own.chain(initial.map(|(name, url)| (name.as_str(), url)))
+        });
+        stored.chain(flagged)
+    }
+
+    /// The addresses of the members, and of any that `--peer` named, each once.
+    pub(crate) fn peer_addresses(&self) -> Vec<IpAddr> {
+        let listed = self.peers().filter_map(|(_, url)| self.address_of(url));
+        let dialled = self.nodes.iter().flat_map(Node::peer_links).filter_map(|link| link.address);
+        let mut all: Vec<IpAddr> = listed.chain(dialled).filter(|it| !it.is_loopback()).collect();
+        all.sort();
+        all.dedup();
+        all
+    }
+
+    /// The name, perhaps empty, of the member whose peer URL has this address.
+    pub(crate) fn member_at(&self, address: IpAddr) -> Option<&str> {
+        let peers = self.peers().filter(|_| !address.is_loopback());
+        let there = peers.filter(|(_, url)| self.address_of(url) == Some(address));
+        there.map(|(name, _)| name).min_by_key(|name| name.is_empty())
+    }
+
+    fn stored_at(&self, address: IpAddr) -> Option<&Member> {
+        let is_there = |url: &Url| !address.is_loopback() && self.address_of(url) == Some(address);
+        self.members.iter().find(|member| member.peer_urls.iter().any(is_there))
+    }
+
+    /// The stored member that a certificate was made for, if it covers exactly one.
+    pub(crate) fn owner_of(&self, sans: &Sans) -> Option<&Member> {
+        let is_covered = |url: &Url| !url.host.is_loopback() && sans.covers(&url.host);
+        let mut covered = self.members.iter().filter(|it| it.peer_urls.iter().any(is_covered));
+        covered.next().filter(|_| covered.next().is_none())
+    }
+
+    /// The node that runs a stored member.
+    pub(crate) fn node_of(&self, member: &Member) -> Option<&Node> {
+        let is_there = |node: &&Node| {
+            node.advertised().any(|own| self.stored_at(own).is_some_and(|it| it == member))
+        };
+        let named = self.nodes.iter().find(|node| node.etcd.name.as_ref() == Some(&member.name));
+        named.or_else(|| self.nodes.iter().find(is_there))
+    }
+
+    /// The settings of the etcd at `place`, or else of the only one that the text shows.
+    pub(crate) fn etcd_at<'a>(&'a self, place: &Place<'a>) -> Option<&'a Settings> {
+        if let Some(node) = place.node.filter(|node| node.has_etcd() || node.is_gathered()) {
+            return node.has_etcd().then_some(&node.etcd);
+        }
+        let mut pasted = self.etcds().filter(|(node, _)| !node.is_gathered());
+        pasted.next().filter(|_| pasted.next().is_none()).map(|(_, etcd)| etcd)
+    }
+
+    pub(crate) fn place_of<'a>(&'a self, node: impl Into<Option<&'a Node>>) -> Place<'a> {
+        let Some(node) = node.into() else { return Place::default() };
+        let usable = || node.network.usable_addresses().map(|own| own.address);
+        let is_certified = |it: &IpAddr| {
+            self.text.events.iter().any(|event| {
+                matches!(&event.symptom, Symptom::SourceRefused { sans, .. } if sans.ips.contains(it))
+            })
+        };
+        let address = node
+            .advertised()
+            .next()
+            .or_else(|| usable().find(|it| self.member_at(*it).is_some()))
+            .or_else(|| usable().find(is_certified))
+            .or_else(|| usable().find(|it| self.vip_origin(*it).is_none()));
+        let stored = address.and_then(|it| self.member_at(it)).filter(|name| !name.is_empty());
+        let name = node.etcd.name.as_deref().or(stored).map(str::to_owned);
+        let name = name.or(address.map(|it| it.to_string())).or_else(|| node.hostname.clone());
+        Place { name, node: Some(node) }
+    }
+
+    pub(crate) fn place_of_member<'a>(&'a self, member: &Member) -> Place<'a> {
+        if let Some(node) = self.node_of(member) {
+            return self.place_of(node);
+        }
+        let url = member.urls().find(|url| !url.host.is_loopback());
+        let name = Some(member.name.clone()).filter(|name| !name.is_empty());
+        let node = url.and_then(|url| self.node_with(self.address_of(url)?));
+        let node = node.filter(|node| !node.is_gathered());
+        Place { name: name.or(url.map(|url| url.host.to_string())), node }
+    }
+
+    /// The machine that `host` means to the node `from`. Loopback means `from` itself.
+    pub(crate) fn locate<'a>(&'a self, host: Option<&Host>, from: Option<&'a Node>) -> Place<'a> {
+        let Some(host) = host else { return Place::default() };
+        if host.is_loopback() {
+            return self.place_of(from);
+        }
+        let links = self.nodes.iter().flat_map(|node| &node.links);
+        let address =
+            host.ip().or_else(|| links.filter(|it| it.url.host == *host).find_map(|it| it.address));
+        let is_there =
+            |url: &Url| url.host == *host || (address.is_some() && self.address_of(url) == address);
+        let with_url = |(_, etcd): &(&Node, &Settings)| own_urls(etcd).any(is_there);
+        let holder =
+            address.and_then(|it| from.filter(|node| node.has(it)).or_else(|| self.node_with(it)));
+        if let Some((node, _)) = self.etcds().find(with_url) {
+            self.place_of(node)
+        } else if let Some(member) = self.members.iter().find(|it| it.urls().any(is_there)) {
+            self.place_of_member(member)
+        } else if let Some((name, _)) = self.peers().find(|it| !it.0.is_empty() && is_there(it.1)) {
+            Place { name: Some(name.to_owned()), node: holder.filter(|it| !it.is_gathered()) }
+        } else if holder.is_some() {
+            self.place_of(holder)
+        } else {
+            Place { name: Some(host.to_string()), node: None }
+        }
+    }
+}
+
+/// Each pasted network is a node, with the pasted settings that name one of its addresses.
+fn nodes_in(text: &mut Pasted) -> Vec<Node> {
+    let networks = std::mem::take(&mut text.networks).into_iter();
+    let mut nodes: Vec<Node> =
+        networks.map(|(hostname, network)| Node { hostname, network, ..Node::default() }).collect();
+    for etcd in std::mem::take(&mut text.etcds) {
+        // Another member's address can be on a node by mistake, and is then a lone /32.
+        let prefix_on = |node: &Node| {
+            let set = own_urls(&etcd).filter_map(|url| url.host.ip());
+            let held = set.filter_map(|it| node.network.address(it)).filter(|own| own.is_usable());
+            held.map(|own| own.prefix).min()
+        };
+        let free = nodes.iter_mut().filter(|node| !node.has_etcd());
+        match free.filter_map(|node| Some((prefix_on(node)?, node))).min_by_key(|it| it.0) {
+            Some((_, node)) => node.etcd = etcd,
+            None => nodes.push(Node { etcd, ..Node::default() }),
+        }
+    }
+    nodes
+}
+
+fn is_same_machine(gathered: &Node, other: &Node) -> bool {
+    let mut own = gathered.advertised();
+    if other.is_gathered() {
+        gathered.etcd.name == other.etcd.name
+            && gathered.hostname == other.hostname
+            && own.eq(other.advertised())
+    } else if other.has_etcd() {
+        own.any(|address| other.advertised().any(|it| it == address))
+    } else {
+        own.any(|address| other.has(address))
+    }
+}

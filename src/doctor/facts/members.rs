@@ -1,0 +1,64 @@
+//! Members, endpoint lists, and the URLs in a member's settings.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use crate::etcd::{Settings, Url};
+use crate::pki::Host;
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Member {
+    pub(crate) id: Option<u64>,
+    /// Empty until the member has started.
+    pub(crate) name: String,
+    pub(crate) peer_urls: Vec<Url>,
+    pub(crate) client_urls: Vec<Url>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct EndpointList {
+    /// Such as `--etcd-servers`.
+    pub(crate) name: &'static str,
+    pub(crate) urls: Vec<Url>,
+}
+
+impl Member {
+    pub(crate) fn urls(&self) -> impl Iterator<Item = &Url> {
+        self.peer_urls.iter().chain(&self.client_urls)
+    }
+}
+
+impl From<crate::etcd::members::Member> for Member {
+    fn from(stored: crate::etcd::members::Member) -> Self {
+        Self {
+            id: Some(stored.id),
+            peer_urls: stored.peer_urls().collect(),
+            client_urls: stored.client_urls().collect(),
+            name: stored.name,
+        }
+    }
+}
+
+/// The URLs that peers know a member by. k3s may write only the ones that it listens on.
+pub(crate) fn own_peer_urls(etcd: &Settings) -> impl Iterator<Item = &Url> {
+    let stand_ins = etcd.listen_peer_urls.iter().filter(|url| {
+        etcd.advertise_peer_urls.is_empty() && !url.host.is_loopback() && !is_wildcard(&url.host)
+    });
+    etcd.advertise_peer_urls.iter().chain(stand_ins)
+}
+
+pub(crate) fn own_urls(etcd: &Settings) -> impl Iterator<Item = &Url> {
+    let listened = etcd.listen_peer_urls.iter().chain(&etcd.listen_client_urls);
+    etcd.advertise_peer_urls.iter().chain(&etcd.advertise_client_urls).chain(listened)
+}
+
+pub(crate) fn is_wildcard(host: &Host) -> bool {
+    host.ip().is_some_and(|address| address.is_unspecified())
+}
+
+/// An address with or without a prefix length.
+pub(crate) fn parse_net(text: &str) -> Option<IpNet> {
+    text.parse().ok().or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from))
+}

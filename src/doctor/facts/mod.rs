@@ -1,0 +1,21 @@
+//! All that the rules may look at: each node's facts, and what pasted text says.
+
+mod cluster;
+mod encoding;
+mod link;
+mod log;
+mod members;
+mod node;
+mod pasted;
+pub(crate) mod saved;
+
+pub(super) use self::cluster::{Facts, Observation, Place, VIP_FLAG};
+pub(super) use self::encoding::Timestamp;
+pub(super) use self::link::{DialResult, Link};
+pub(super) use self::log::{LoggedEvent, RECURS_WITHIN, RecentLog};
+pub(super) use self::members::{
+    EndpointList, Member, is_wildcard, own_peer_urls, own_urls, parse_net,
+};
+pub(crate) use self::node::Node;
+pub(super) use self::node::{DialCertificate, Gathered, Joining, Running};
+pub(crate) use self::pasted::Pasted;

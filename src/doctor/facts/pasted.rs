@@ -1,0 +1,45 @@
+//! What text says. It can mix nodes and times, and shows only parts of each node.
+
+use std::net::IpAddr;
+
+use super::members::{EndpointList, Member};
+use crate::distribution::Distribution;
+use crate::doctor::network::Network;
+use crate::doctor::symptom::{Client, Event};
+use crate::etcd::Settings;
+use crate::vips::Vip;
+
+#[derive(Debug, Default)]
+pub(crate) struct Pasted {
+    /// Each with the host name in its shell prompt, if there was one.
+    pub(crate) networks: Vec<(Option<String>, Network)>,
+    pub(crate) etcds: Vec<Settings>,
+    pub(crate) members: Vec<Member>,
+    pub(crate) vips: Vec<Vip>,
+    pub(crate) endpoint_lists: Vec<EndpointList>,
+    /// Addresses that a certificate is shown to cover.
+    pub(crate) certified: Vec<IpAddr>,
+    /// The address in OpenShift's `etcd-bootstrap` annotation.
+    pub(crate) bootstrap: Option<IpAddr>,
+    pub(crate) events: Vec<Event>,
+    pub(crate) distribution: Option<Distribution>,
+    pub(crate) client: Option<Client>,
+    /// Some line was one of etcd's log, whether or not it showed a fault.
+    pub(crate) has_etcd_log: bool,
+    /// How many lines looked like errors and were not understood.
+    pub(crate) unread_errors: u64,
+    pub(crate) notes: Vec<String>,
+}
+
+impl Pasted {
+    /// Whether nothing in the text was recognised.
+    pub(crate) fn is_empty(&self) -> bool {
+        !self.has_etcd_log
+            && self.events.is_empty()
+            && self.networks.is_empty()
+            && self.etcds.is_empty()
+            && self.members.is_empty()
+            && self.vips.is_empty()
+            && self.endpoint_lists.is_empty()
+    }
+}

@@ -1,0 +1,289 @@
+//! Finds every link that this node has, and dials it.
+
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::time::{Instant, timeout_at};
+
+use super::dial::{Dial, Dialler, Outcome};
+use crate::doctor::facts::{DialResult, Link, Member, Node, is_wildcard, own_peer_urls};
+use crate::doctor::symptom::{Flaw, Obstacle, Side};
+use crate::etcd::{Url, san};
+use crate::pki::{Certificate, Host};
+
+/// The links of one round are dialled at once: this member's, its peers', and those that they name.
+const ROUND: Duration = Duration::from_millis(2800);
+/// For all rounds, from the start of `doctor`.
+const TIME_LIMIT: Duration = Duration::from_millis(8800);
+const MAX_LINKS: usize = 64;
+/// Of this node's addresses, how many are looked up in DNS.
+const MAX_LOOKED_UP: usize = 16;
+
+#[derive(Default)]
+pub(super) struct Dials {
+    pub(super) attempts: Vec<Attempt>,
+    pub(super) members: Vec<Member>,
+    pub(super) members_from_disk: bool,
+    pub(super) members_found_at: Vec<(u64, Url)>,
+    pub(super) certified: Vec<IpAddr>,
+}
+
+pub(super) struct Attempt {
+    pub(super) link: Link,
+    pub(super) outcome: Outcome,
+    pub(super) served: Vec<Certificate>,
+    /// What etcd's SAN rule makes of the source, as far as this node can tell.
+    pub(super) acceptable: Option<bool>,
+    /// The tunnel that etcd would have used, and why it failed. `outcome` is then a direct dial's.
+    pub(super) tunnel_fault: Option<(SocketAddr, String)>,
+}
+
+struct Rounds<'a> {
+    dialler: &'a Dialler<'a>,
+    node: &'a Node,
+    named_peers: &'a [Url],
+    end: Instant,
+}
+
+pub(super) async fn dial_all(
+    dialler: &Dialler<'_>,
+    node: &Node,
+    named_peers: &[Url],
+    started: Instant,
+) -> Dials {
+    let rounds = Rounds { dialler, node, named_peers, end: started + TIME_LIMIT };
+    // One URL that etcd listens on shows whether it runs.
+    let listened = node.etcd.listen_client_urls.first().map(|url| {
+        let host = if is_wildcard(&url.host) { Host::new("127.0.0.1") } else { url.host.clone() };
+        Url { host, ..url.clone() }
+    });
+    let (mut dials, endpoints, certified) = tokio::join!(
+        rounds.cluster(),
+        rounds.round(node.client_urls().chain(&listened), Side::Client),
+        timeout_at(rounds.deadline(), rounds.certified())
+    );
+    dials.attempts.extend(endpoints);
+    Dials { certified: certified.unwrap_or_default(), ..dials }
+}
+
+impl Rounds<'_> {
+    fn deadline(&self) -> Instant {
+        self.end.min(Instant::now() + ROUND)
+    }
+
+    /// The peer links and the stored member list.
+    async fn cluster(&self) -> Dials {
+        let etcd = &self.node.etcd;
+        let mut attempts = self.round(own_peer_urls(etcd), Side::Peer).await;
+        let mut members = self.members_from(&attempts);
+        let data_dir = etcd.data_dir.as_deref().filter(|_| members.is_empty());
+        let stored = data_dir.and_then(crate::etcd::members::stored).into_iter().flatten();
+        let stored: Vec<Member> = stored.take(MAX_LINKS).map(Member::from).collect();
+        let deadline = self.deadline();
+        let first = self.peers(if members.is_empty() { &stored } else { &members });
+        attempts.extend(self.round(first.iter(), Side::Peer).await);
+        if members.is_empty() {
+            members = self.members_from(&attempts);
+        }
+        if members.is_empty() {
+            members = self.ask_from_own_address(&attempts, deadline).await;
+        }
+        if members.is_empty() {
+            let members_from_disk = !stored.is_empty();
+            return Dials { attempts, members: stored, members_from_disk, ..Dials::default() };
+        }
+        let peers = self.peers(&members);
+        attempts.retain(|it| it.link.own || peers.contains(&it.link.url));
+        attempts
+            .extend(self.round(peers.iter().filter(|it| !first.contains(it)), Side::Peer).await);
+        let found = join_all(members.iter().map(|it| self.find_elsewhere(it, &members, &attempts)));
+        let members_found_at = found.await.into_iter().flatten().collect();
+        Dials { attempts, members, members_found_at, ..Dials::default() }
+    }
+
+    /// The other members' URLs: stored or, failing that, in `--initial-cluster`.
+    fn peers(&self, members: &[Member]) -> Vec<Url> {
+        let etcd = &self.node.etcd;
+        let stored = members.iter().flat_map(|it| it.peer_urls.iter().map(|url| (&it.name, url)));
+        let initial = etcd.initial_cluster.iter().filter(|_| members.is_empty());
+        let is_own = |name: &String, url: &Url| {
+            let is_same = |own: &Url| {
+                (url.host.is_loopback() && !own.host.is_loopback())
+                    || (&own.host, own.port) == (&url.host, url.port)
+            };
+            etcd.name.as_ref() == Some(name) || own_peer_urls(etcd).any(is_same)
+        };
+        let known = stored.chain(initial.map(|(name, url)| (name, url)));
+        let others = known.filter(|(name, url)| !is_own(name, url)).map(|(_, url)| url);
+        others.chain(self.named_peers).cloned().collect()
+    }
+
+    fn members_from(&self, attempts: &[Attempt]) -> Vec<Member> {
+        attempts.iter().find_map(|it| self.believed(&it.outcome, &it.served)).unwrap_or_default()
+    }
+
+    /// A list is not believed from a server that the CA does not vouch for.
+    fn believed(&self, outcome: &Outcome, served: &[Certificate]) -> Option<Vec<Member>> {
+        let credentials = self.dialler.credentials;
+        let flaws = credentials.flaws_of_served(served, Side::Peer);
+        let is_trusted =
+            credentials.is_own(served) || flaws.iter().all(|(flaw, _)| *flaw != Flaw::Untrusted);
+        match outcome {
+            Outcome::Answered(members) if !members.is_empty() && is_trusted => {
+                Some(members.iter().take(MAX_LINKS).cloned().collect())
+            }
+            _ => None,
+        }
+    }
+
+    /// A peer that refuses the kernel's source may still tell the right one who the members are.
+    async fn ask_from_own_address(&self, attempts: &[Attempt], deadline: Instant) -> Vec<Member> {
+        let ask = async {
+            let Link { url, address, source, .. } =
+                &attempts.iter().find(|it| matches!(it.outcome, Outcome::Dropped))?.link;
+            let to = SocketAddr::new((*address)?, url.port);
+            let own = self.own_address(to.ip()).await.filter(|own| Some(*own) != *source)?;
+            let dial = Dial { url, side: Side::Peer, to, bind: Some(own), via: None, deadline };
+            let (outcome, served) = self.dialler.dial(&dial).await;
+            self.believed(&outcome, &served)
+        };
+        timeout_at(deadline, ask).await.ok().flatten().unwrap_or_default()
+    }
+
+    /// Looks for a member that is silent at its stored URL on the host of its client URL, which
+    /// it publishes anew at every start.
+    async fn find_elsewhere(
+        &self,
+        member: &Member,
+        members: &[Member],
+        attempts: &[Attempt],
+    ) -> Option<(u64, Url)> {
+        let [stored] = &member.peer_urls[..] else { return None };
+        let tried = attempts.iter().find(|it| !it.link.own && it.link.url == *stored)?;
+        if !matches!(tried.outcome, Outcome::Unreachable(_) | Outcome::WrongScheme) {
+            return None;
+        }
+        let client = member.client_urls.iter().find(|url| !url.host.is_loopback())?;
+        let url =
+            Url { host: client.host.clone(), ..own_peer_urls(&self.node.etcd).next()?.clone() };
+        if members.iter().any(|other| other.peer_urls.contains(&url)) {
+            return None;
+        }
+        let found = self.attempt(&url, Side::Peer, self.deadline()).await;
+        let has_same_members = self.believed(&found.outcome, &found.served)?.contains(member);
+        // A member with a second network for its peers is certified for its address there.
+        let has_both = url.host != stored.host
+            && found.served.first().is_some_and(|leaf| leaf.sans.covers(&stored.host));
+        (has_same_members && !has_both).then_some((member.id?, url))
+    }
+
+    async fn round(&self, urls: impl Iterator<Item = &Url>, side: Side) -> Vec<Attempt> {
+        let mut distinct: Vec<&Url> = Vec::new();
+        for url in urls.take(MAX_LINKS) {
+            if !distinct.contains(&url) {
+                distinct.push(url);
+            }
+        }
+        let deadline = self.deadline();
+        join_all(distinct.into_iter().map(|url| self.attempt(url, side, deadline))).await
+    }
+
+    async fn attempt(&self, url: &Url, side: Side, deadline: Instant) -> Attempt {
+        let (kernel, etcd) = (self.dialler.kernel, &self.node.etcd);
+        let addresses = timeout_at(deadline, self.dialler.resolver.addresses(&url.host)).await;
+        // etcd listens on IPv4 for `localhost`.
+        let address = addresses.unwrap_or_default().into_iter().min_by_key(IpAddr::is_ipv6);
+        let is_local = address.is_some_and(|it| it.is_loopback() || self.node.has(it));
+        let own = match side {
+            Side::Peer => own_peer_urls(etcd).any(|own| own == url),
+            Side::Client => is_local || etcd.advertise_client_urls.contains(url),
+        };
+        let mut link = Link {
+            url: url.clone(),
+            side,
+            address,
+            source: None,
+            pinned: false,
+            own,
+            answered: None,
+            result: DialResult::Unknown,
+            verdict: String::new(),
+        };
+        let Some(to) = address.map(|address| SocketAddr::new(address, url.port)) else {
+            let outcome = Outcome::Unreachable(Obstacle::NoSuchName);
+            return Attempt { link, outcome, served: vec![], acceptable: None, tunnel_fault: None };
+        };
+        let tunnel = self.node.tunnel_for(url);
+        let is_bound = etcd.binds_peer_source && to.is_ipv4() || tunnel.is_some();
+        let bind = if side == Side::Peer && is_bound {
+            timeout_at(deadline, self.own_address(to.ip())).await.ok().flatten()
+        } else {
+            None
+        };
+        link.source = bind.or(kernel.source(to).await);
+        link.pinned = bind.is_some() || (!is_local && kernel.is_pinned(to).await);
+        let is_checked = side == Side::Peer && url.tls && !is_local;
+        let ruling = async {
+            timeout_at(deadline, self.accepts(link.source.filter(|_| is_checked)?)).await.ok()?
+        };
+        let via = tunnel.filter(|_| side == Side::Peer && !own);
+        let dialling = async {
+            let dial = Dial { url, side, to, bind, via, deadline };
+            match self.dialler.dial(&dial).await {
+                // A direct dial tells a dead peer from a faulty tunnel, and finds the other faults.
+                (Outcome::NoTunnel { why, has_dialled }, _) => {
+                    let direct = self.dialler.dial(&Dial { via: None, ..dial }).await;
+                    let is_peers_fault = has_dialled && matches!(direct.0, Outcome::Unreachable(_));
+                    (direct, via.zip(Some(why)).filter(|_| !is_peers_fault))
+                }
+                answer => (answer, None),
+            }
+        };
+        let (((outcome, served), tunnel_fault), acceptable) = tokio::join!(dialling, ruling);
+        link.answered = match outcome {
+            Outcome::Answered(_) => Some(true),
+            Outcome::Dropped | Outcome::Refused(_) => Some(false),
+            _ => None,
+        };
+        Attempt { link, outcome, served, acceptable, tunnel_fault }
+    }
+
+    /// `None` where peers ask for no certificate, or it cannot be read.
+    async fn accepts(&self, source: IpAddr) -> Option<bool> {
+        if let Some(joining) = &self.node.joining {
+            return Some(source == joining.advertise);
+        }
+        let etcd = &self.node.etcd;
+        let is_asked_for = etcd.peer.ca.is_some()
+            || etcd.peer.client_cert_auth
+            || etcd.listen_peer_urls.is_empty();
+        let certificate = self.node.dial_certificate.as_ref().filter(|_| is_asked_for)?;
+        Some(san::rule(&certificate.sans, source, self.dialler.resolver).await.accepts())
+    }
+
+    /// The address that sourcepin would pin, or that etcd would bind.
+    async fn own_address(&self, toward: IpAddr) -> Option<IpAddr> {
+        let hosts = own_peer_urls(&self.node.etcd).map(|url| &url.host);
+        let found = join_all(hosts.map(|host| self.dialler.resolver.addresses(host))).await;
+        found
+            .into_iter()
+            .flatten()
+            .find(|it| it.is_ipv4() == toward.is_ipv4() && self.node.has(*it))
+    }
+
+    /// The node's addresses that peers should accept. DNS is asked only if no IP SAN is among them.
+    async fn certified(&self) -> Vec<IpAddr> {
+        let Some(certificate) = &self.node.dial_certificate else { return Vec::new() };
+        let usable = self.node.network.usable_addresses().map(|own| own.address);
+        let (listed, others): (Vec<_>, Vec<_>) =
+            usable.partition(|it| certificate.sans.ips.contains(it));
+        if !listed.is_empty() {
+            return listed;
+        }
+        let vouched =
+            async |address| (self.accepts(address).await == Some(true)).then_some(address);
+        let looked_up = join_all(others.into_iter().take(MAX_LOOKED_UP).map(vouched)).await;
+        looked_up.into_iter().flatten().collect()
+    }
+}

@@ -1,0 +1,210 @@
+//! Turns what happened on each link into symptoms and a verdict.
+
+use super::certificates::Credentials;
+use super::collector::Collector;
+use super::dial::Outcome;
+use super::links::{Attempt, Dials};
+use crate::doctor::facts::{DialResult, Node, own_peer_urls};
+use crate::doctor::symptom::{Flaw, Holder, Obstacle, Party, Side, Symptom};
+
+/// Something wrong on a link.
+struct Problem {
+    /// `None` where the node's own files show it already, or a rule predicts it.
+    symptom: Option<Symptom>,
+    words: String,
+    /// `None` if it does not stop the dial.
+    result: Option<DialResult>,
+}
+
+pub(super) fn record(credentials: &Credentials, dials: Dials, collector: &mut Collector) {
+    let node = &mut collector.node;
+    node.members = dials.members;
+    node.members_from_disk = dials.members_from_disk;
+    node.members_found_at = dials.members_found_at;
+    node.certified = dials.certified;
+    if node.members_from_disk {
+        collector.note(
+            "No member would give the member list, so it is the one in etcd's database, which may \
+             be out of date.",
+        );
+    } else if node.members.is_empty() && own_peer_urls(&node.etcd).next().is_some() {
+        collector.note(
+            "The stored member list was not checked: no member would give it. Peers are those of \
+             --initial-cluster.",
+        );
+    }
+    for attempt in dials.attempts {
+        record_link(credentials, attempt, collector);
+    }
+}
+
+fn record_link(credentials: &Credentials, attempt: Attempt, collector: &mut Collector) {
+    let node = &collector.node;
+    let mut problems: Vec<Problem> = source_problem(node, &attempt).into_iter().collect();
+    problems.extend(outcome_problem(node, &attempt, problems.is_empty()));
+    problems.extend(served_problems(credentials, node, &attempt));
+    let Attempt { mut link, outcome, acceptable, tunnel_fault, .. } = attempt;
+    problems.extend(tunnel_fault.map(|(at, why)| {
+        let tunnel = Party { host: Some(at.ip().into()), port: Some(at.port()), side: None };
+        Problem::new(Symptom::Proxied(tunnel), why, DialResult::Unreachable)
+    }));
+    let (result, verdict) = match outcome {
+        Outcome::Answered(_) if link.pinned && !link.own => (DialResult::Accepted, "ok, pinned"),
+        Outcome::Answered(_) => (DialResult::Accepted, "ok"),
+        Outcome::Anonymous => {
+            (DialResult::Unknown, "reachable; acceptance not tried without a key")
+        }
+        _ => (DialResult::Unknown, "reachable; etcd does not dial itself"),
+    };
+    let results = || problems.iter().filter_map(|problem| problem.result);
+    let unreachable = results().find(|it| *it == DialResult::Unreachable);
+    link.result = unreachable.or(results().next()).unwrap_or(result);
+    let words: Vec<&str> = problems.iter().map(|problem| problem.words.as_str()).collect();
+    link.verdict = if words.is_empty() { verdict.to_owned() } else { words.join("; ") };
+    let from = link.source.map(|source| format!(" from {source}")).unwrap_or_default();
+    for Problem { symptom, words, .. } in problems {
+        if let Some(symptom) = symptom {
+            collector.observe(symptom, format!("{}{from}: {words}", link.url));
+        }
+    }
+    let certified = &mut collector.node.certified;
+    let accepted = link.source.filter(|it| acceptable == Some(true) && !certified.contains(it));
+    certified.extend(accepted);
+    collector.node.links.push(link);
+}
+
+impl Problem {
+    fn new(symptom: Symptom, words: impl Into<String>, result: DialResult) -> Self {
+        Self { symptom: Some(symptom), words: words.into(), result: Some(result) }
+    }
+}
+
+/// For a source that is no IP SAN, etcd looks up the certificate's names before it answers.
+fn awaits_dns(node: &Node, Attempt { link, outcome, .. }: &Attempt) -> bool {
+    let sans = node.dial_certificate.as_ref().map(|it| &it.sans);
+    matches!(outcome, Outcome::Stalled)
+        && link.side == Side::Peer
+        && link.url.tls
+        && sans
+            .zip(link.source)
+            .is_some_and(|(it, from)| !it.dns.is_empty() && !it.ips.contains(&from))
+}
+
+fn source_problem(node: &Node, attempt: &Attempt) -> Option<Problem> {
+    let (link, awaits_dns) = (&attempt.link, awaits_dns(node, attempt));
+    if attempt.acceptable.unwrap_or(!awaits_dns || link.own) {
+        return None;
+    }
+    let Some(certificate) = &node.dial_certificate else {
+        let words = "would be refused: source is not the advertised address".to_owned();
+        return Some(Problem { symptom: None, words, result: Some(DialResult::Refused) });
+    };
+    // Behind 1:1 NAT, the source here is not the one that peers see.
+    let is_behind_nat = node.certified.is_empty()
+        && node.advertised().any(|own| !node.has(own) && certificate.sans.ips.contains(&own));
+    if !link.answered.map_or(!is_behind_nat, |answered| !answered || node.etcd.skip_peer_san_check)
+    {
+        return None;
+    }
+    let (lead, result) = match attempt.outcome {
+        Outcome::Dropped => ("refused:", DialResult::Refused),
+        Outcome::Answered(_) => ("accepted, despite", DialResult::Accepted),
+        _ if awaits_dns => ("held up by a DNS look-up:", DialResult::Refused),
+        _ => ("would be refused:", DialResult::Refused),
+    };
+    let sans = certificate.sans.clone();
+    let symptom = Symptom::SourceRefused { source: link.source, sans, ips_known: true };
+    Some(Problem::new(symptom, format!("{lead} source not in this node's certificate"), result))
+}
+
+fn outcome_problem(node: &Node, attempt: &Attempt, source_is_right: bool) -> Option<Problem> {
+    let link = &attempt.link;
+    let server = Party::at(&link.url, link.side);
+    let is_unexplained = source_is_right && !link.own;
+    let unreachable = |obstacle, words: &str| {
+        Problem::new(Symptom::Unreachable(server.clone(), obstacle), words, DialResult::Unreachable)
+    };
+    Some(match &attempt.outcome {
+        Outcome::Unreachable(obstacle) => unreachable(*obstacle, &obstacle.to_string()),
+        Outcome::Failed(why) | Outcome::NoTunnel { why, .. } => unreachable(Obstacle::Mute, why),
+        Outcome::Stalled if is_unexplained || !awaits_dns(node, attempt) => {
+            unreachable(Obstacle::Mute, "connected, and then no answer")
+        }
+        Outcome::WrongScheme => {
+            let words = if link.url.tls { "does not speak TLS" } else { "speaks TLS" };
+            let symptom = Symptom::WrongScheme { server, serves_tls: !link.url.tls };
+            Problem::new(symptom, words, DialResult::Refused)
+        }
+        Outcome::Dropped if is_unexplained => Problem::new(
+            Symptom::Dropped(server),
+            "refused after the handshake",
+            DialResult::Refused,
+        ),
+        Outcome::Refused(alert) => {
+            let symptom = Symptom::Disliked(Holder::Caller(server));
+            Problem::new(symptom, refusal(alert), DialResult::Refused)
+        }
+        Outcome::Answered(_) | Outcome::Anonymous | Outcome::Dropped | Outcome::Stalled => {
+            return None;
+        }
+    })
+}
+
+/// What etcd or its clients would hold against the certificate that was served.
+fn served_problems(credentials: &Credentials, node: &Node, attempt: &Attempt) -> Vec<Problem> {
+    let Attempt { link, served, .. } = attempt;
+    let (url, server) = (&link.url, Party::at(&link.url, link.side));
+    let is_verified = match link.side {
+        // With no certificate it is `--peer-auto-tls`, which checks no names.
+        Side::Peer => node.etcd.peer.cert.is_some(),
+        Side::Client => node.client_urls().any(|given| given == url),
+    };
+    let uncovered =
+        served.first().filter(|it| url.tls && is_verified && !it.sans.covers(&url.host));
+    let uncovered = uncovered.map(|leaf| {
+        let (server, wanted, sans) = (server.clone(), url.host.clone(), (*leaf.sans).clone());
+        let words = format!("its certificate lacks {wanted}");
+        Problem::new(
+            Symptom::NotCovered { server, wanted, sans },
+            words,
+            DialResult::BadCertificate,
+        )
+    });
+    let flaws = credentials.flaws_of_served(served, link.side).into_iter().map(|(flaw, detail)| {
+        let symptom = Symptom::Flawed { flaw, holder: Holder::Server(server.clone()) };
+        let symptom = Some(symptom).filter(|_| !credentials.is_own(served));
+        let detail = symptom.as_ref().map(|_| format!(" ({detail})")).unwrap_or_default();
+        let words = format!("its certificate {}{detail}", describe(flaw));
+        Problem {
+            symptom,
+            words,
+            result: (flaw != Flaw::Expiring).then_some(DialResult::BadCertificate),
+        }
+    });
+    uncovered.into_iter().chain(flaws).collect()
+}
+
+fn describe(flaw: Flaw) -> String {
+    match flaw {
+        Flaw::Expired => "has expired".to_owned(),
+        Flaw::NotYetValid => "is not valid yet".to_owned(),
+        Flaw::Expiring => "expires soon".to_owned(),
+        Flaw::Lacks(usage) => format!("lacks {usage}"),
+        _ => "is not trusted".to_owned(),
+    }
+}
+
+/// A TLS alert, which rustls gives by its name in the protocol, in plain words.
+fn refusal(alert: &str) -> String {
+    let reasons = [
+        ("CertificateExpired", "this node's certificate is out of date"),
+        ("UnknownCA", "this node's certificate is from a CA that it does not trust"),
+        ("Certificate", "it does not accept this node's certificate"),
+    ];
+    match reasons.into_iter().find(|(name, _)| alert.contains(name)) {
+        Some((_, reason)) => format!("refused: {reason}"),
+        None => {
+            format!("refused the TLS handshake ({})", alert.rsplit(' ').next().unwrap_or(alert))
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! What `doctor` and `explain` print: the findings with their fixes, and the tables.
+
+mod model;
+mod overview;
+mod text;
+
+use self::model::{Coverage, LinkRow, ReportedFinding};
+pub(crate) use self::model::{Report, Unreached};
+use super::facts::{Facts, Node, Pasted, Place};
+use super::finding::Finding;
+use super::fixes::{Fix, Remedy, Target};
+use super::rules::{self, Fault};
+use super::symptom::Symptom;
+use crate::text::Escaped;
+
+/// More findings of one id than this, or than there are nodes, are only counted.
+const MAX_OF_AN_ID: usize = 5;
+const MAX_EFFECTS: usize = 12;
+
+const WHAT_TO_PASTE: &str = "Nothing in this text was recognised. Paste etcd's log from every \
+    member (`kubectl logs`, `crictl logs`, `journalctl -u etcd`) or the client's error, with any \
+    of: `ip address`, `ip route`, etcd's flags or manifest, `etcdctl member list`, keepalived.conf.";
+
+/// Diagnoses gathered nodes and pasted text as one cluster. It does no I/O.
+pub(crate) fn diagnose(nodes: Vec<Node>, text: Pasted) -> Report {
+    let is_unrecognised = nodes.is_empty() && text.is_empty();
+    let facts = Facts::new(nodes, text);
+    let gathered: Vec<&Node> = facts.nodes.iter().filter(|node| node.is_gathered()).collect();
+    let mut notes = notes(&facts, &gathered);
+    if is_unrecognised && notes.is_empty() {
+        notes.push(WHAT_TO_PASTE.to_owned());
+    }
+    let mut findings: Vec<ReportedFinding> = Vec::new();
+    let mut left_out = 0;
+    for fault in rules::diagnose(&facts) {
+        let alike = findings.iter().filter(|shown| shown.id == fault.cause.id).count();
+        if alike < MAX_OF_AN_ID.max(gathered.len()) {
+            findings.push(with_effects(&facts, &fault));
+        } else {
+            left_out += 1;
+        }
+    }
+    if left_out > 0 {
+        notes.push(format!("Findings that are like those above, and are not shown: {left_out}."));
+    }
+    let (nodes, dials) = if gathered.len() > 1 { overview::of(&facts) } else { Default::default() };
+    let in_logs = gathered.iter().map(|node| node.log.unread_rejections);
+    Report {
+        version: env!("CARGO_PKG_VERSION"),
+        nodes,
+        dials,
+        findings,
+        links: gathered.iter().flat_map(|node| link_rows(&facts, node)).collect(),
+        notes: notes.iter().map(|note| escape(note)).collect(),
+        unreached: Vec::new(),
+        unread_errors: in_logs.fold(facts.text.unread_errors, u64::saturating_add),
+        coverage: coverage(&facts, &gathered, is_unrecognised),
+    }
+}
+
+fn escape(text: &str) -> String {
+    Escaped(text).to_string()
+}
+
+fn coverage(facts: &Facts, gathered: &[&Node], is_unrecognised: bool) -> Coverage {
+    if is_unrecognised {
+        Coverage::Nothing
+    } else if gathered.is_empty() {
+        Coverage::Whole
+    } else if gathered.iter().all(|node| node.joining.is_some()) {
+        Coverage::BeforeJoin
+    } else if facts.etcds().next().is_none() {
+        Coverage::Nothing
+    } else if gathered.iter().any(|node| !node.notes.is_empty()) {
+        Coverage::Partial
+    } else {
+        Coverage::Whole
+    }
+}
+
+fn with_effects(facts: &Facts, fault: &Fault<'_>) -> ReportedFinding {
+    let cause = &fault.cause;
+    let mend_cause = [Remedy::MendCause { id: cause.id.into() }];
+    let effects = fault.effects.iter().take(MAX_EFFECTS).map(|effect| ReportedFinding {
+        caused_by: Some(cause.id),
+        ..reported(effect, Fix::new(&mend_cause, &target(facts, &cause.place)))
+    });
+    let fix = Fix::new(&cause.remedies, &target(facts, &cause.place));
+    ReportedFinding { effects: effects.collect(), ..reported(cause, fix) }
+}
+
+fn reported(finding: &Finding<'_>, fix: Fix) -> ReportedFinding {
+    ReportedFinding {
+        id: finding.id,
+        severity: finding.severity,
+        node: finding.place.name.as_deref().map(escape),
+        summary: escape(&finding.summary),
+        evidence: finding.evidence.iter().map(|line| escape(line)).collect(),
+        fix: fix.lines(),
+        steps: fix.steps,
+        count: finding.count,
+        caused_by: None,
+        effects: Vec::new(),
+    }
+}
+
+fn target<'a>(facts: &'a Facts, place: &Place<'a>) -> Target<'a> {
+    let node = place.node;
+    Target {
+        node: place.name.clone(),
+        distribution: node.and_then(|node| node.distribution).or(facts.distribution()),
+        etcd: facts.etcd_at(place),
+        etcd_file: node.and_then(|node| node.etcd_file.as_deref()),
+        network: node.map(|node| &node.network).filter(|it| !it.addresses.is_empty()),
+        certificates: node.map_or(&[], |node| &node.certificates),
+        members: &facts.members,
+        peers: facts.peer_addresses(),
+        config: node.and_then(|node| node.sourcepin.config.as_deref()),
+        client: facts.text.client,
+    }
+}
+
+fn link_rows<'a>(facts: &Facts, node: &'a Node) -> impl Iterator<Item = LinkRow> + use<'a> {
+    let name = facts.place_of(node).name.as_deref().map(escape);
+    node.links.iter().map(move |link| LinkRow {
+        node: name.clone(),
+        destination: escape(&link.url.to_string()),
+        source: link.source,
+        verdict: escape(&link.verdict),
+        result: link.result,
+    })
+}
+
+/// With several nodes, a note is given once, after the names of those that have it.
+fn notes(facts: &Facts, gathered: &[&Node]) -> Vec<String> {
+    let mut shared: Vec<(String, Vec<String>)> = Vec::new();
+    for node in gathered {
+        let name = facts.place_of(*node).name.unwrap_or_default();
+        for note in node.notes.iter().cloned().chain(past_faults(facts, node)) {
+            match shared.iter_mut().find(|(known, _)| *known == note) {
+                Some((_, names)) => names.push(name.clone()),
+                None => shared.push((note, vec![name.clone()])),
+            }
+        }
+    }
+    let with_names = |(note, names): (String, Vec<String>)| {
+        if gathered.len() > 1 { format!("{}: {note}", names.join(", ")) } else { note }
+    };
+    let of_nodes = shared.into_iter().map(with_names);
+    of_nodes.chain(time_spread(gathered)).chain(facts.text.notes.iter().cloned()).collect()
+}
+
+fn past_faults(facts: &Facts, node: &Node) -> Option<String> {
+    let faults =
+        node.log.events.iter().filter(|it| !matches!(it.event.symptom, Symptom::HungUp(_)));
+    let past = faults.filter(|logged| !facts.is_current(node, logged));
+    let latest = past.map(|logged| logged.last_seen).max()?;
+    Some(format!(
+        "etcd's log shows errors that have stopped or were not repeated, the last at {latest}. \
+         To read them, give the log to `sourcepin explain`."
+    ))
+}
+
+/// A VIP may have moved between two sets of facts, and then they do not fit together.
+fn time_spread(gathered: &[&Node]) -> Option<String> {
+    let times = || gathered.iter().filter_map(|node| Some(node.gathered.as_ref()?.time));
+    let (first, last) = times().min().zip(times().max())?;
+    (last.since(first).as_secs() > 15 * 60).then(|| {
+        format!("These facts were gathered from {first} to {last}, and may not fit together.")
+    })
+}

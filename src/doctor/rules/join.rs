@@ -1,0 +1,98 @@
+//! What a node that has no etcd yet would meet when it joins.
+
+use std::net::IpAddr;
+
+use super::source::wrong_source;
+use crate::doctor::facts::{Facts, Joining, Node};
+use crate::doctor::finding::Finding;
+use crate::doctor::finding::FindingId::{AddressNotLocal, VipAsIdentity, WrongSource};
+use crate::doctor::finding::Severity::{Error, Warning};
+use crate::doctor::fixes::Remedy;
+
+pub(super) fn wrong_address<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>) {
+    for node in &facts.nodes {
+        let Some(joining) = &node.joining else { continue };
+        let dials = node.peer_links().filter_map(|link| link.address.zip(link.source));
+        let dials: Vec<_> = dials.chain(joining.neighbour).collect();
+        if let Some(finding) = unfit_to_advertise(facts, node, joining, dials.first()) {
+            out.push(finding);
+            continue;
+        }
+        for (peer, source) in dials.into_iter().filter(|it| it.1 != joining.advertise) {
+            out.push(other_source(facts, node, joining, peer, source));
+        }
+    }
+}
+
+/// The advertised address is a VIP, or is not on the node.
+fn unfit_to_advertise<'a>(
+    facts: &'a Facts,
+    node: &'a Node,
+    joining: &Joining,
+    dial: Option<&(IpAddr, IpAddr)>,
+) -> Option<Finding<'a>> {
+    let address = joining.advertise;
+    let (severity, id, problem, evidence) = match facts.vip_origin(address) {
+        Some(origin) => (
+            Warning,
+            VipAsIdentity,
+            "a VIP: after a failover it leads to another node",
+            format!("{address} is a VIP: {origin}"),
+        ),
+        None if !node.has(address) => (
+            Error,
+            AddressNotLocal,
+            "which it does not have",
+            format!("addresses: {}", crate::text::list(node.network.usable_addresses())),
+        ),
+        None => return None,
+    };
+    let right = address_toward(facts, node, dial.map_or(address, |it| it.0));
+    let summary = format!("{} {address}, {problem}.", who_advertises(joining));
+    let finding = severity.finding(id, facts.place_of(node), summary).because(evidence);
+    Some(finding.remedy(Remedy::ChooseAddress { right: right.map(Into::into) }))
+}
+
+/// A dial to `peer` leaves from `source`, which the new certificate will not cover.
+fn other_source<'a>(
+    facts: &'a Facts,
+    node: &'a Node,
+    joining: &Joining,
+    peer: IpAddr,
+    source: IpAddr,
+) -> Finding<'a> {
+    let advertise = joining.advertise;
+    let device_of = |address| node.network.address(address).map(|own| &own.device);
+    let is_near = node.network.address(advertise).is_some_and(|own| own.net().contains(&peer));
+    let dial = if joining.neighbour.is_some() {
+        format!("no peer was named; a dial to one at {peer} would leave from {source}")
+    } else {
+        format!("a dial to {peer} leaves from {source}")
+    };
+    let is_vip = facts.vip_origin(source).is_some();
+    if is_near || device_of(advertise) == device_of(source) {
+        let is_sure = is_vip || joining.neighbour.is_none();
+        let severity = if is_sure { Error } else { Warning };
+        return wrong_source(facts, node, source, advertise, severity).because(dial);
+    }
+    let right = if is_vip { address_toward(facts, node, peer) } else { Some(source) };
+    let summary = format!(
+        "{} {advertise}, which is not the address that leads to {peer}. Dials would leave from {source}, and be refused.",
+        who_advertises(joining)
+    );
+    let severity = if joining.is_given { Error } else { Warning };
+    severity
+        .finding(WrongSource, facts.place_of(node), summary)
+        .about(source)
+        .because(dial)
+        .because_all(node.network.route_to(peer).map(|route| format!("route: {route}")))
+        .remedy(Remedy::ChooseAddress { right: right.map(Into::into) })
+}
+
+fn who_advertises(joining: &Joining) -> &'static str {
+    if joining.is_given { "The node is to advertise" } else { "kubeadm would advertise" }
+}
+
+fn address_toward(facts: &Facts, node: &Node, peer: IpAddr) -> Option<IpAddr> {
+    node.network.address_toward(peer, |address| facts.vip_origin(address).is_none())
+}

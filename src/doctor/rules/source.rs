@@ -1,0 +1,102 @@
+//! A node whose own tables show that it dials its peers from the wrong address.
+
+use std::net::IpAddr;
+
+use super::describe;
+use crate::doctor::facts::{Facts, Node};
+use crate::doctor::finding::Finding;
+use crate::doctor::finding::FindingId::WrongSource;
+use crate::doctor::finding::Severity::{self, Error, Warning};
+use crate::doctor::fixes::Remedy;
+use crate::doctor::symptom::Symptom;
+use crate::text::list;
+
+/// `node` dials from `source`, and should from `right`.
+pub(super) fn wrong_source<'a>(
+    facts: &'a Facts,
+    node: &'a Node,
+    source: IpAddr,
+    right: IpAddr,
+    severity: Severity,
+) -> Finding<'a> {
+    let network = &node.network;
+    let peers = facts.peer_addresses().into_iter().filter(|peer| !node.has(*peer));
+    let route = peers
+        .chain(network.neighbour_of(right))
+        .chain([right])
+        .filter(|peer| network.source_for(*peer) == Some(source))
+        .find_map(|peer| network.route_to(peer))
+        .or_else(|| network.routes.iter().find(|route| route.source == Some(source)));
+    let why = match route {
+        Some(route) if route.source == Some(source) => {
+            format!(": the route to {} gives that source", route.destination)
+        }
+        _ if source.is_ipv6() => ": the kernel prefers that address".to_owned(),
+        _ => String::new(),
+    };
+    let vip_origin = facts.vip_origin(source);
+    let summary = format!(
+        "{} {} its peers from {}{source}, not from {right} as its certificate needs{why}.",
+        describe::member_at(facts, right),
+        if node.joining.is_some() { "would dial" } else { "dials" },
+        if vip_origin.is_some() { "the VIP " } else { "" },
+    );
+    let addresses = [right, source].into_iter().filter_map(|address| network.address(address));
+    severity
+        .finding(WrongSource, facts.place_of(node), summary)
+        .about(source)
+        .because_all(route.map(|route| format!("route: {route}")))
+        .because(format!("addresses: {}", list(addresses)))
+        .remedy(Remedy::CorrectSource {
+            wrong: source.into(),
+            right: Some(right.into()),
+            vip_origin,
+        })
+}
+
+/// For a node that only text shows, works out the source that its kernel gives each peer.
+pub(super) fn predicted_from_tables<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>) {
+    let known = facts.peers().filter(|(_, url)| url.tls).filter_map(|(_, url)| url.host.ip());
+    let known: Vec<IpAddr> = known.filter(|address| !address.is_loopback()).collect();
+    let dropping = facts.text.events.iter().filter_map(|event| match &event.symptom {
+        Symptom::Dropped(peer) => Some((peer.ip()?, Some(event))),
+        _ => None,
+    });
+    let peers: Vec<_> = dropping.chain(known.iter().map(|peer| (*peer, None))).collect();
+    for node in facts.nodes.iter().filter(|node| !node.is_gathered()) {
+        let own = known.iter().copied().find(|address| node.has(*address));
+        for &(peer, event) in &peers {
+            let Some(source) = node.network.source_for(peer) else { continue };
+            let is_fine = known.contains(&source) || facts.text.certified.contains(&source);
+            if is_fine || node.has(peer) || node.is_pinned_toward(peer) {
+                continue;
+            }
+            // With no flags to go by, the node's own address is the other one in the peer's subnet.
+            let mut others = node.network.addresses.iter().filter(|it| it.address != source);
+            let near = others.find(|it| it.net().contains(&peer) && !it.is_secondary());
+            let right = own.or(near.map(|it| it.address));
+            if let Some(right) = right.filter(|it| it.is_ipv4() == source.is_ipv4()) {
+                let severity = if event.is_some() { Error } else { Warning };
+                let finding = wrong_source(facts, node, source, right, severity);
+                out.push(event.into_iter().fold(finding, Finding::seen));
+            }
+        }
+    }
+}
+
+/// A VIP that was added to the SANs is accepted, but the sockets bound to it hang when it leaves.
+pub(super) fn certified_vip<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>) {
+    let is_vip = |address: &IpAddr| facts.vip_origin(*address).is_some();
+    for node in facts.nodes.iter().filter(|node| node.joining.is_none()) {
+        for source in node.peer_links().filter_map(|link| link.source).filter(is_vip) {
+            let mut own = node.advertised().filter(|it| node.has(*it) && !is_vip(it));
+            let Some(right) = own.find(|it| it.is_ipv4() == source.is_ipv4()) else { continue };
+            let mut finding = wrong_source(facts, node, source, right, Warning);
+            finding.summary = format!(
+                "{} dials its peers from the VIP {source}; those connections will hang when the VIP moves.",
+                describe::member_at(facts, right)
+            );
+            out.push(finding);
+        }
+    }
+}

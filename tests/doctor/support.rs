@@ -15,6 +15,9 @@ pub struct Report {
     pub findings: Vec<Finding>,
     pub links: Vec<serde_json::Value>,
     pub notes: Vec<String>,
+    pub nodes: Vec<serde_json::Value>,
+    pub dials: Vec<serde_json::Value>,
+    pub unreached: Vec<serde_json::Value>,
 }
 
 #[derive(Debug, Deserialize, PartialEq)]
@@ -25,6 +28,10 @@ pub struct Finding {
     pub evidence: Vec<String>,
     pub fix: Vec<String>,
     pub count: u64,
+    pub node: Option<String>,
+    pub steps: Vec<serde_json::Value>,
+    pub caused_by: Option<String>,
+    pub effects: Vec<Self>,
 }
 
 impl Report {
@@ -57,6 +64,12 @@ impl Report {
         assert!(self.faults().is_empty(), "{self:#?}");
     }
 
+    /// No finding, from text that was understood. Text that was not gives none either.
+    #[track_caller]
+    pub fn assert_silent(&self) {
+        assert!(self.findings.is_empty() && self.notes.is_empty(), "{self:#?}");
+    }
+
     /// The ids of the errors and warnings.
     pub fn faults(&self) -> Vec<&str> {
         self.findings.iter().filter(|it| it.severity != "info").map(|it| it.id.as_str()).collect()
@@ -69,11 +82,41 @@ impl Report {
     }
 }
 
+/// Whether `line` has `text`, and not just as part of a longer word, number or address.
+pub fn mentions(line: &str, text: &str) -> bool {
+    fn continues(edge: Option<char>, mut beyond: impl Iterator<Item = char>) -> bool {
+        let is_word = |c: Option<char>| c.is_some_and(char::is_alphanumeric);
+        let next = beyond.next();
+        is_word(edge)
+            && (is_word(next)
+                || next == Some('.') && beyond.next().is_some_and(|c| c.is_ascii_digit()))
+    }
+    line.match_indices(text).any(|(at, _)| {
+        !continues(text.chars().next(), line[..at].chars().rev())
+            && !continues(text.chars().next_back(), line[at + text.len()..].chars())
+    })
+}
+
+#[test]
+fn part_of_an_address_is_not_a_mention_of_it() {
+    assert!(mentions("from 10.0.0.1.", "10.0.0.1") && mentions("10.0.0.1:2380", "10.0.0.1"));
+    for line in ["10.0.0.10", "110.0.0.1", "9.10.0.0.1"] {
+        assert!(!mentions(line, "10.0.0.1"), "{line}");
+    }
+}
+
 impl Finding {
+    /// The node where the fault is to be mended.
+    #[track_caller]
+    pub fn on(&self, node: &str) -> &Self {
+        assert_eq!(self.node.as_deref(), Some(node), "{self:#?}");
+        self
+    }
+
     #[track_caller]
     pub fn says(&self, text: &str) -> &Self {
         let mut lines = [&self.summary].into_iter().chain(&self.evidence).chain(&self.fix);
-        assert!(lines.any(|line| line.contains(text)), "no {text:?} in {self:#?}");
+        assert!(lines.any(|line| mentions(line, text)), "no {text:?} in {self:#?}");
         self
     }
 

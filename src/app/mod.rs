@@ -113,7 +113,12 @@ impl App {
         let config = watch::Sender::new(first.clone());
         let (publish, mut pins) = watch::channel(PinState::starting());
         let accepted_peers = watch::Sender::new(crate::sockets::AcceptedPeers::new());
-        threads.control.spawn(route::keep(config.subscribe(), publish, telemetry.clone()));
+        threads.control.spawn(route::keep(
+            config.subscribe(),
+            accepted_peers.subscribe(),
+            publish,
+            telemetry.clone(),
+        ));
         threads.control.spawn(crate::sockets::watch(
             config.subscribe(),
             pins.clone(),

@@ -38,7 +38,7 @@ enum Command {
     /// Show what a running sourcepin pins, its connections and its failed checks
     Status(status::StatusArgs),
     /// Install the route once and exit: at boot, or before `kubeadm join`
-    Pin(ConfigArg),
+    Pin(pin::PinArgs),
     /// Remove the route, whichever config made it. Stop `sourcepin run` first
     Unpin(ConfigArg),
     /// Diagnose this node and its cluster. Read-only
@@ -81,7 +81,7 @@ pub fn main() -> ExitCode {
         Command::Check(config) => check::check(config),
         Command::Status(args) => status::status(args),
         Command::Audit(args) => audit::audit(args),
-        Command::Pin(config) => pin::pin(config),
+        Command::Pin(args) => pin::pin(args),
         Command::Unpin(_) => pin::unpin(),
         Command::Install(args) => install::install(args),
         Command::Uninstall(args) => install::uninstall(args),

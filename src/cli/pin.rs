@@ -1,21 +1,44 @@
 //! `sourcepin pin` and `sourcepin unpin`: the route, with no process to keep it.
 
+use std::time::Duration;
+
+use clap::Args;
+use tokio::time::{Instant, sleep};
+
 use super::{ConfigArg, Exit, block_on, fail, print, warn};
 use crate::files::Files;
 use crate::route::{self, RouteError};
 
-pub(super) fn pin(config: ConfigArg) -> Exit {
-    let config = match config.load(&mut Files::default()) {
+const RETRY: Duration = Duration::from_millis(200);
+
+#[derive(Args)]
+pub(super) struct PinArgs {
+    #[command(flatten)]
+    config: ConfigArg,
+    /// Wait this long for the address to come up, as at boot. For example: 30s
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    wait: Option<Duration>,
+}
+
+pub(super) fn pin(args: PinArgs) -> Exit {
+    let config = match args.config.load(&mut Files::default()) {
         Ok(config) => config,
         Err(exit) => return exit,
     };
     // Before `kubeadm join`, etcd's files are rightly missing.
     config.all_warnings().for_each(warn);
     block_on(async {
-        match route::pin(&config).await {
-            Ok(route) => done(&format!("pinned {route}\n")),
-            Err(error @ RouteError::NotRouteMode) => fail(Exit::Usage, error),
-            Err(error) => fail(Exit::Failed, error),
+        let (began, wait) = (Instant::now(), args.wait.unwrap_or_default());
+        loop {
+            match route::pin(&config).await {
+                Ok(pinned) => {
+                    pinned.notes.iter().for_each(warn);
+                    return done(&format!("pinned {pinned}\n"));
+                }
+                Err(error) if error.may_pass() && began.elapsed() < wait => sleep(RETRY).await,
+                Err(error @ RouteError::NotRouteMode) => return fail(Exit::Usage, error),
+                Err(error) => return fail(Exit::Failed, error),
+            }
         }
     })
 }

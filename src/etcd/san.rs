@@ -32,6 +32,11 @@ pub(crate) enum Ruling {
 pub(crate) trait Names {
     fn reverse(&self, address: IpAddr) -> impl Future<Output = Vec<String>> + Send;
     fn forward(&self, name: &str) -> impl Future<Output = Vec<IpAddr>> + Send;
+
+    /// Whether some empty answer only means that its look-up has not ended.
+    fn is_pending(&self) -> bool {
+        false
+    }
 }
 
 impl Ruling {

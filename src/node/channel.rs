@@ -13,12 +13,19 @@ use netlink_packet_core::{
 use netlink_sys::{AsyncSocket, AsyncSocketExt, TokioSocket};
 use tokio::sync::Mutex;
 
-const HEADER: usize = 16;
+pub(super) const HEADER: usize = 16;
 /// The kernel fills at most this much of a dump at a time.
 const DATAGRAM: usize = 32 << 10;
 const DUMP_ATTEMPTS: usize = 5;
 
 pub(crate) struct Channel(Mutex<Inner>);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Consistency {
+    Whole,
+    /// The table changed during the dump, so an entry may be missing or repeated.
+    Interrupted,
+}
 
 struct Inner {
     socket: TokioSocket,
@@ -45,7 +52,7 @@ impl Channel {
         Ok(Self(Mutex::new(Inner { socket, buffer: Vec::with_capacity(DATAGRAM), sequence: 0 })))
     }
 
-    /// Everything that `read` keeps of a dump, which is made again if a change tore it.
+    /// Everything that `read` keeps of a dump, which is made again if a change interrupted it.
     pub(crate) async fn dump<T>(
         &self,
         request: &(impl NetlinkSerializable + Sync),
@@ -54,12 +61,19 @@ impl Channel {
         for _ in 0..DUMP_ATTEMPTS {
             let mut items = Vec::new();
             let keep = |reply: &[u8]| read(reply).map(|item| items.extend(item));
-            match self.exchange(request, NLM_F_DUMP, keep).await {
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
-                outcome => return outcome.map(|()| items),
+            if self.dump_once(request, keep).await? == Consistency::Whole {
+                return Ok(items);
             }
         }
         Err(io::Error::other("the kernel's tables kept changing while they were read"))
+    }
+
+    pub(super) async fn dump_once(
+        &self,
+        request: &(impl NetlinkSerializable + Sync),
+        each: impl FnMut(&[u8]) -> io::Result<()>,
+    ) -> io::Result<Consistency> {
+        self.exchange(request, NLM_F_DUMP, each).await
     }
 
     /// The one reply to a question.
@@ -79,7 +93,7 @@ impl Channel {
         request: &(impl NetlinkSerializable + Sync),
         flags: u16,
     ) -> io::Result<()> {
-        self.exchange(request, NLM_F_ACK | flags, |_| Ok(())).await
+        self.exchange(request, NLM_F_ACK | flags, |_| Ok(())).await.map(drop)
     }
 
     async fn exchange(
@@ -87,7 +101,8 @@ impl Channel {
         request: &(impl NetlinkSerializable + Sync),
         flags: u16,
         mut each: impl FnMut(&[u8]) -> io::Result<()>,
-    ) -> io::Result<()> {
+    ) -> io::Result<Consistency> {
+        let mut consistency = Consistency::Whole;
         let mut inner = self.0.lock().await;
         inner.send(request, flags)?;
         loop {
@@ -97,12 +112,16 @@ impl Channel {
                 let reply = NetlinkBuffer::new_checked(rest).map_err(unreadable)?;
                 let length = (reply.length() as usize).next_multiple_of(4);
                 rest = rest.get(length..).unwrap_or_default();
+                if reply.sequence_number() != inner.sequence {
+                    continue;
+                }
+                if reply.flags() & NLM_F_DUMP_INTR != 0 {
+                    consistency = Consistency::Interrupted;
+                }
                 match reply.message_type() {
-                    _ if reply.sequence_number() != inner.sequence => {}
-                    _ if reply.flags() & NLM_F_DUMP_INTR != 0 => {
-                        return Err(io::ErrorKind::Interrupted.into());
+                    NLMSG_DONE | NLMSG_ERROR => {
+                        return status(reply.payload()).map(|()| consistency);
                     }
-                    NLMSG_DONE | NLMSG_ERROR => return status(reply.payload()),
                     _ => each(reply.payload())?,
                 }
             }

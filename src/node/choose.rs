@@ -5,7 +5,10 @@ use std::net::IpAddr;
 
 use futures_util::future::join_all;
 
-use super::{AddrSet, Choice, Family, NodeAddress, Pins, SourcePolicy};
+use super::address::NodeAddress;
+use super::pins::{Choice, Pins, SourcePolicy};
+use super::route::Family;
+use super::set::AddrSet;
 use crate::etcd::san::Names;
 use crate::etcd::{Settings, Url};
 use crate::pki::{Host, Sans};
@@ -34,7 +37,7 @@ pub(crate) struct NoChoice {
 }
 
 /// What the steps came to for one family.
-enum Finding {
+enum FamilyChoice {
     Chosen(IpAddr, &'static str),
     Missing(String),
     /// Nothing suggests that the family is in use.
@@ -87,7 +90,8 @@ impl Evidence {
     }
 }
 
-/// `previous` settles a tie, so that the arrival of an undeclared VIP cannot undo the choice.
+/// `previous` settles a tie, so that the arrival of an undeclared VIP cannot undo the choice. While
+/// it is absent and etcd's settings still name it, no other address takes its place.
 pub(crate) fn choose(
     policy: &SourcePolicy,
     vips: &AddrSet,
@@ -98,21 +102,18 @@ pub(crate) fn choose(
     let chooser = Chooser { vips, evidence, addresses, previous };
     let (mut pins, mut reasons, mut faults) = (Pins::default(), Vec::new(), Vec::new());
     for family in Family::BOTH {
-        let finding = match policy {
+        let choice = match policy {
             SourcePolicy::Auto => chooser.automatic(family),
             SourcePolicy::Addresses(wanted) => chooser.given(wanted.toward(family.unspecified())),
             SourcePolicy::Within(nets) => chooser.within(family, nets),
         };
-        match finding {
-            Finding::Chosen(address, why) => {
-                match address {
-                    IpAddr::V4(address) => pins.v4 = Some(address),
-                    IpAddr::V6(address) => pins.v6 = Some(address),
-                }
+        match choice {
+            FamilyChoice::Chosen(address, why) => {
+                pins.set(address);
                 reasons.push(why);
             }
-            Finding::Missing(why) => faults.push(why),
-            Finding::Unused => {}
+            FamilyChoice::Missing(why) => faults.push(why),
+            FamilyChoice::Unused => {}
         }
     }
     if faults.is_empty() && reasons.is_empty() {
@@ -136,56 +137,90 @@ pub(crate) fn choose(
 }
 
 impl Chooser<'_> {
-    fn automatic(&self, family: Family) -> Finding {
+    fn automatic(&self, family: Family) -> FamilyChoice {
         let Evidence { advertised, listened, certified, exists } = self.evidence;
         if !exists {
             let only = self.only(family, |_| true, "the node's only address that is no VIP");
-            return only.unwrap_or(Finding::Unused);
+            return only.unwrap_or(FamilyChoice::Unused);
         }
         let steps = [
             (advertised, "the host of etcd's advertised peer URL"),
             (listened, "the host of etcd's listen peer URL"),
         ];
         for (hosts, why) in steps {
+            if let Some(absent) = self.absent_previous(family, hosts) {
+                return FamilyChoice::Missing(self.lacks("etcd's peer URL", &[absent]));
+            }
             let local = hosts.iter().filter(|host| family.has(**host) && self.is_eligible(**host));
             // The first, but one that the certificate lists before one that it does not.
             if let Some(host) = local.min_by_key(|host| !certified.contains(host)) {
-                return Finding::Chosen(*host, why);
+                return FamilyChoice::Chosen(*host, why);
+            }
+            if let Some(awaited) = self.awaited(family, hosts) {
+                let absent = self.lacks("etcd's peer URL", &[awaited]);
+                return FamilyChoice::Missing(format!("{absent} (behind NAT, set `source`)"));
             }
         }
         let urls = if advertised.is_empty() { listened } else { advertised };
         let named: Vec<IpAddr> = urls.iter().copied().filter(|host| family.has(*host)).collect();
         let why = "the node's only address in the peer certificate";
-        match self.only(family, |address| certified.contains(&address), why) {
+        let by_certificate = match self.absent_previous(family, certified) {
+            Some(gone) => Some(FamilyChoice::Missing(self.lacks("the peer certificate", &[gone]))),
+            None => self.only(family, |address| certified.contains(&address), why),
+        };
+        match by_certificate {
             // The peers are reached by the other family, so a tie in this one stops nothing.
-            Some(Finding::Missing(_)) if named.is_empty() && !urls.is_empty() => Finding::Unused,
-            Some(finding) => finding,
-            None if named.is_empty() => Finding::Unused,
-            None => Finding::Missing(self.lacks("etcd's peer URL", &named)),
+            Some(FamilyChoice::Missing(_)) if named.is_empty() && !urls.is_empty() => {
+                FamilyChoice::Unused
+            }
+            Some(choice) => choice,
+            None if named.is_empty() => FamilyChoice::Unused,
+            None => FamilyChoice::Missing(self.lacks("etcd's peer URL", &named)),
         }
     }
 
-    fn given(&self, wanted: Option<IpAddr>) -> Finding {
+    /// The earlier pin, if it is one of `named` and has left the node, as in a DHCP renewal.
+    fn absent_previous(&self, family: Family, named: &[IpAddr]) -> Option<IpAddr> {
+        let previous = self.previous.iter().find(|previous| family.has(*previous))?;
+        let is_absent = !self.vips.contains(previous) && !self.is_eligible(previous);
+        (is_absent && named.contains(&previous)).then_some(previous)
+    }
+
+    /// One of `hosts` that is not on the node yet, but should come. One will not come if it is a
+    /// VIP, if the certificate lists others but not it, or if etcd binds others but not it.
+    fn awaited(&self, family: Family, hosts: &[IpAddr]) -> Option<IpAddr> {
+        let leaves_out = |others: &[IpAddr], host| {
+            others.iter().any(|other| family.has(*other)) && !others.contains(&host)
+        };
+        hosts.iter().copied().find(|&host| {
+            family.has(host)
+                && !self.vips.contains(host)
+                && !leaves_out(&self.evidence.certified, host)
+                && !leaves_out(&self.evidence.listened, host)
+        })
+    }
+
+    fn given(&self, wanted: Option<IpAddr>) -> FamilyChoice {
         match wanted {
-            None => Finding::Unused,
+            None => FamilyChoice::Unused,
             Some(address) if self.vips.contains(address) => {
-                Finding::Missing(self.lacks("`source`", &[address]))
+                FamilyChoice::Missing(self.lacks("`source`", &[address]))
             }
             // Named outright, it may be loopback or link-local, where the config has allowed that.
             Some(address) if self.addresses.iter().any(|own| own.can_bind(address)) => {
-                Finding::Chosen(address, "`source` in the config")
+                FamilyChoice::Chosen(address, "`source` in the config")
             }
-            Some(address) => Finding::Missing(self.lacks("`source`", &[address])),
+            Some(address) => FamilyChoice::Missing(self.lacks("`source`", &[address])),
         }
     }
 
-    fn within(&self, family: Family, nets: &AddrSet) -> Finding {
+    fn within(&self, family: Family, nets: &AddrSet) -> FamilyChoice {
         if !nets.overlaps(&family.everything()) {
-            return Finding::Unused;
+            return FamilyChoice::Unused;
         }
         let why = "the node's only address in the CIDR of `source`";
         self.only(family, |address| nets.contains(address), why).unwrap_or_else(|| {
-            Finding::Missing(format!("no {family} address that is no VIP lies in {nets}"))
+            FamilyChoice::Missing(format!("no {family} address that is no VIP lies in {nets}"))
         })
     }
 
@@ -195,7 +230,7 @@ impl Chooser<'_> {
         family: Family,
         test: impl Fn(IpAddr) -> bool,
         why: &'static str,
-    ) -> Option<Finding> {
+    ) -> Option<FamilyChoice> {
         let usable = self.addresses.iter().filter(|own| own.is_usable()).map(|own| own.address);
         let mut found: Vec<IpAddr> = usable
             .filter(|&address| family.has(address) && !self.vips.contains(address) && test(address))
@@ -204,9 +239,11 @@ impl Chooser<'_> {
         found.dedup();
         match (&found[..], self.previous.iter().find(|previous| found.contains(previous))) {
             ([], _) => None,
-            ([only], _) => Some(Finding::Chosen(*only, why)),
-            (_, Some(previous)) => Some(Finding::Chosen(previous, "pinned before others appeared")),
-            (several, None) => Some(Finding::Missing(format!(
+            ([only], _) => Some(FamilyChoice::Chosen(*only, why)),
+            (_, Some(previous)) => {
+                Some(FamilyChoice::Chosen(previous, "pinned before others appeared"))
+            }
+            (several, None) => Some(FamilyChoice::Missing(format!(
                 "several addresses could be pinned ({}): {REMEDY}",
                 some_of(several.iter().map(IpAddr::to_string).collect())
             ))),
@@ -219,18 +256,18 @@ impl Chooser<'_> {
     }
 
     fn lacks(&self, whose: &str, named: &[IpAddr]) -> String {
-        let problem = match named.iter().all(|address| self.vips.contains(*address)) {
-            true => "which `vips` declares a VIP",
-            false => "which this node does not have",
+        let problem = if named.iter().all(|address| self.vips.contains(*address)) {
+            "which `vips` declares a VIP"
+        } else {
+            "which this node does not have"
         };
         format!("{whose} names {}, {problem}", list(named))
     }
 
     fn candidates(&self) -> String {
         let usable = self.addresses.iter().filter(|own| own.is_usable());
-        let described = usable.map(|own| match self.vips.contains(own.address) {
-            true => format!("{own} (a VIP)"),
-            false => own.to_string(),
+        let described = usable.map(|own| {
+            if self.vips.contains(own.address) { format!("{own} (a VIP)") } else { own.to_string() }
         });
         some_of(described.collect())
     }

@@ -1,12 +1,13 @@
 //! Reads and changes the kernel's addresses, routes and rules. Reading needs no privilege.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_REPLACE, Parseable};
 use netlink_packet_route::address::AddressMessage;
+use netlink_packet_route::link::{LinkFlags, LinkHeader, LinkMessage};
 use netlink_packet_route::route::{
     RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteType,
 };
@@ -15,9 +16,10 @@ use netlink_packet_route::{IpProtocol, RouteNetlinkMessage as Request};
 use netlink_sys::protocols::NETLINK_ROUTE;
 use nix::errno::Errno;
 
-use super::channel::{Channel, unreadable};
-use super::route::ip;
-use super::{Family, Hop, NodeAddress, Route, Rule};
+use super::address::NodeAddress;
+use super::channel::{Channel, Consistency, unreadable};
+use super::route::{Family, Hop, Route, destination_in, ip};
+use super::rule::Rule;
 
 pub(crate) struct Netlink(Channel);
 
@@ -37,6 +39,12 @@ pub(crate) struct Path {
     pub(crate) gateway: Option<IpAddr>,
     /// False where the destination is this node itself, or a broadcast address.
     pub(crate) remote: bool,
+}
+
+impl Path {
+    pub(crate) fn hop(&self) -> Hop {
+        Hop { index: self.index, gateway: self.gateway, weight: 0 }
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -60,17 +68,36 @@ impl Netlink {
         }
     }
 
-    /// Both families, in the kernel's order.
-    pub(crate) async fn addresses(&self) -> io::Result<Vec<NodeAddress>> {
-        let mut names = HashMap::new();
+    /// Whether the device is up and has a carrier.
+    pub(crate) async fn is_running(&self, index: u32) -> io::Result<bool> {
+        let mut request = LinkMessage::default();
+        request.header.index = index;
         let read = |reply: &[u8]| {
+            Ok(LinkHeader::parse(reply).map_err(unreadable)?.flags.contains(LinkFlags::Running))
+        };
+        self.0.ask(&Request::GetLink(request), read).await
+    }
+
+    /// Both families, in the kernel's order.
+    ///
+    /// While IPVS adds thousands of addresses, no dump runs undisturbed. An interrupted one can
+    /// skip an address, so it is completed from a second.
+    pub(crate) async fn addresses(&self) -> io::Result<Vec<NodeAddress>> {
+        let (mut names, mut seen, mut found) = (HashMap::new(), HashSet::new(), Vec::new());
+        let mut read = |reply: &[u8]| {
             let name =
                 |index| names.entry(index).or_insert_with(|| Self::device_name(index)).clone();
             // Another family's address, or a label that is not UTF-8, must not hide the rest.
             let message = AddressMessage::parse(reply).ok();
-            Ok(message.and_then(|message| NodeAddress::from_message(message, name)))
+            let address = message.and_then(|message| NodeAddress::from_message(message, name));
+            found.extend(address.filter(|own| seen.insert((own.index, own.address, own.prefix))));
+            Ok(())
         };
-        self.0.dump(&Request::GetAddress(AddressMessage::default()), read).await
+        let request = Request::GetAddress(AddressMessage::default());
+        if self.0.dump_once(&request, &mut read).await? == Consistency::Interrupted {
+            self.0.dump_once(&request, &mut read).await?;
+        }
+        Ok(found)
     }
 
     /// The main table, for both families.
@@ -86,6 +113,16 @@ impl Netlink {
         family: Family,
         filter: RouteFilter,
     ) -> io::Result<Vec<Route>> {
+        self.routes_to(family, filter, |_| true).await
+    }
+
+    /// Those whose destination passes `keep`. The others are not parsed, and cost little.
+    pub(crate) async fn routes_to(
+        &self,
+        family: Family,
+        filter: RouteFilter,
+        mut keep: impl FnMut(IpNet) -> bool,
+    ) -> io::Result<Vec<Route>> {
         let mut request = RouteMessage::default();
         request.header.address_family = family.to_netlink();
         match filter {
@@ -94,7 +131,8 @@ impl Netlink {
         }
         let read = |reply: &[u8]| {
             // A kernel that lacks the family answers for all the others.
-            if reply.first() != Some(&family.to_netlink().into()) {
+            let is_of_family = reply.first() == Some(&family.to_netlink().into());
+            if !is_of_family || destination_in(reply).is_some_and(|to| !keep(to)) {
                 return Ok(None);
             }
             let message = RouteMessage::parse(reply).map_err(unreadable)?;
@@ -135,13 +173,21 @@ impl Netlink {
         self.dial(destination, None).await
     }
 
-    /// The source that an unpinned dial would get, by way of `device` where that is given.
     pub(crate) async fn usual_source(
         &self,
         destination: IpAddr,
         device: Option<u32>,
     ) -> io::Result<IpAddr> {
-        Ok(self.look_up(destination, Flow { device, ..Flow::default() }).await?.source)
+        Ok(self.unpinned_path_by(destination, device).await?.source)
+    }
+
+    /// The look-up that picks an unpinned dial's source, by way of `device` where that is given.
+    pub(crate) async fn unpinned_path_by(
+        &self,
+        destination: IpAddr,
+        device: Option<u32>,
+    ) -> io::Result<Path> {
+        self.look_up(destination, Flow { device, ..Flow::default() }).await
     }
 
     /// Adds the route, or replaces the one with its table, destination and metric in one step.

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use super::AddrSet;
+use super::set::AddrSet;
 
 /// The config's `source`.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -28,6 +28,14 @@ impl Pins {
         match destination.to_canonical() {
             IpAddr::V4(_) => self.v4.map(IpAddr::V4),
             IpAddr::V6(_) => self.v6.map(IpAddr::V6),
+        }
+    }
+
+    /// Replaces the pin of `address`'s family.
+    pub(crate) fn set(&mut self, address: IpAddr) {
+        match address {
+            IpAddr::V4(address) => self.v4 = Some(address),
+            IpAddr::V6(address) => self.v6 = Some(address),
         }
     }
 
@@ -56,6 +64,8 @@ pub(crate) struct PinState {
     /// The error says why there is no address, and lists the candidates.
     pub(crate) choice: Result<Choice, String>,
     pub(crate) route: RouteState,
+    /// What was left alone although it may need the pin. None of it makes the process unready.
+    pub(crate) notes: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -71,7 +81,11 @@ pub(crate) enum RouteState {
 impl PinState {
     /// Before the first look at the node.
     pub(crate) fn starting() -> Self {
-        Self { choice: Err("starting".to_owned()), route: RouteState::Off }
+        Self::without_address("starting".to_owned())
+    }
+
+    pub(crate) fn without_address(why: String) -> Self {
+        Self { choice: Err(why), route: RouteState::Off, notes: Vec::new() }
     }
 
     pub(crate) fn pins(&self) -> Pins {

@@ -2,13 +2,19 @@
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::time::Duration;
 
 use ipnet::IpNet;
+use netlink_packet_core::NlasIterator;
 use netlink_packet_route::AddressFamily;
 use netlink_packet_route::route::{
     RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteMetric, RouteNextHop,
     RouteNextHopFlags, RoutePreference, RouteScope, RouteType, RouteVia,
 };
+use nix::libc;
+
+/// The size of `struct rtmsg`, which comes before a route's attributes.
+const ROUTE_HEADER: usize = 12;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Family {
@@ -34,6 +40,8 @@ pub(crate) struct Route {
     pub(crate) next_hop_id: Option<u32>,
     /// `mtu`, `advmss` and the like.
     pub(crate) tuning: Vec<RouteMetric>,
+    /// IPv6 only: the time that it has left. The kernel lists a route for a while after that.
+    pub(crate) expires: Option<Duration>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -105,7 +113,16 @@ impl Route {
             hops: Vec::new(),
             next_hop_id: None,
             tuning: Vec::new(),
+            expires: None,
         }
+    }
+
+    pub(crate) fn has_expired(&self) -> bool {
+        self.expires == Some(Duration::ZERO)
+    }
+
+    pub(crate) fn is_same_but_for_expiry(&self, other: &Self) -> bool {
+        *self == Self { expires: self.expires, ..other.clone() }
     }
 
     /// `None` for a route that no plain TCP connection can take.
@@ -140,6 +157,11 @@ impl Route {
                 RouteAttribute::PrefSource(address) => route.source = ip(&address),
                 RouteAttribute::NhId(id) => route.next_hop_id = Some(id),
                 RouteAttribute::Metrics(tuning) => route.tuning = tuning,
+                // In hundredths of a second, and negative once it has expired.
+                RouteAttribute::CacheInfo(info) if info.expires != 0 => {
+                    let left = u64::try_from(info.expires.cast_signed()).unwrap_or(0);
+                    route.expires = Some(Duration::from_millis(left * 10));
+                }
                 RouteAttribute::MultiPath(hops) => {
                     encapsulated |= hops.iter().any(|hop| is_encapsulated(&hop.attributes));
                     let up = hops.iter().filter(|hop| !hop.flags.contains(RouteNextHopFlags::Dead));
@@ -189,6 +211,7 @@ impl Route {
         };
         let attributes = &mut message.attributes;
         attributes.extend(self.source.map(|source| RouteAttribute::PrefSource(source.into())));
+        attributes.extend(self.expires.map(|left| RouteAttribute::Expires(left.as_secs() as u32)));
         if !self.tuning.is_empty() {
             attributes.push(RouteAttribute::Metrics(self.tuning.clone()));
         }
@@ -235,6 +258,22 @@ impl Hop {
         hop.attributes.extend(self.gateway_attribute());
         hop
     }
+}
+
+/// The destination of the route in `message`, which may be cut off after it.
+pub(super) fn destination_in(message: &[u8]) -> Option<IpNet> {
+    let ([family, length, ..], attributes) = message.split_first_chunk::<ROUTE_HEADER>()?;
+    let family = Family::BOTH.into_iter().find(|it| u8::from(it.to_netlink()) == *family)?;
+    if *length == 0 {
+        return Some(family.everything());
+    }
+    let mut attributes = NlasIterator::new(attributes).map_while(Result::ok);
+    let attribute = attributes.find(|attribute| attribute.kind() == libc::RTA_DST)?;
+    let address = match family {
+        Family::V4 => IpAddr::from(*attribute.value().first_chunk::<4>()?),
+        Family::V6 => IpAddr::from(*attribute.value().first_chunk::<16>()?),
+    };
+    IpNet::new(address, *length).ok()
 }
 
 pub(super) fn ip(address: &RouteAddress) -> Option<IpAddr> {

@@ -8,7 +8,7 @@ use netlink_packet_route::rule::{
     RuleAction, RuleAttribute, RuleFlags, RuleMessage, RulePortRange,
 };
 
-use super::Family;
+use super::route::Family;
 
 /// The rule is tried on the source that its table would give.
 const FIB_RULE_FIND_SADDR: u32 = 0x1_0000;
@@ -139,6 +139,7 @@ impl Rule {
             Some(RuleAttribute::Protocol(self.protocol.into())),
             argument,
             self.from.map(|from| RuleAttribute::Source(from.addr())),
+            self.suppress.map(|length| RuleAttribute::SuppressPrefixLen(length.into())),
             self.local_only.then(|| RuleAttribute::Iifname("lo".to_owned())),
             self.tcp_only.then_some(RuleAttribute::IpProtocol(IpProtocol::Tcp)),
             ports.map(|(start, end)| {

@@ -44,8 +44,5 @@ pub(crate) fn vips_in(written: IpNet) -> IpNet {
 
 /// A CIDR, or the bare address where it holds only one.
 pub(crate) fn net_text(net: &IpNet) -> String {
-    match net.prefix_len() == net.max_prefix_len() {
-        true => net.addr().to_string(),
-        false => net.to_string(),
-    }
+    if net.prefix_len() == net.max_prefix_len() { net.addr().to_string() } else { net.to_string() }
 }

@@ -1,147 +1,154 @@
 //! Brings the kernel in line with the plan, changing only what differs.
 
 use std::collections::{HashMap, HashSet};
-use std::fmt;
 use std::net::IpAddr;
+use std::time::Duration;
 
 use ipnet::IpNet;
 
-use super::intent::Intent;
-use super::judge::{read_routes, wanted_routes};
-use super::plan::{self, PROTOCOL, TABLES, is_own_route, is_own_rule};
+use super::error::{RouteError, during};
+use super::installed::{own_routes, own_rules};
+use super::marks::{TABLES, default_route_table, is_own_route, is_own_rule};
+use super::plan::Planner;
+use super::policy::Policy;
+use super::rules;
 use super::verify::verify;
-use super::{RouteError, during};
 use crate::node::{Action, Family, Netlink, NodeAddress, Route, RouteFilter, RouteKind, Rule};
 
-/// Where a pin is in the kernel.
+/// One family's pin, as it now stands in the kernel.
 pub(super) struct Applied {
     pin: IpAddr,
-    /// The rule's priority and the table. `None` where no destination is to be pinned.
-    place: Option<(u32, u32)>,
+    table: u32,
+    pub(super) rules: Vec<Rule>,
+    pub(super) routes: Vec<Route>,
+    /// Renewing a route that would expire is no change.
     pub(super) changed: bool,
-    /// The first route that the kernel would not take. Its destinations are left unpinned.
-    refusal: Option<RouteError>,
+    pub(super) notes: Vec<String>,
+    /// Only a change to a route that overlaps one of these calls for another pass.
+    pub(super) depends_on: Vec<IpNet>,
+    /// Why some dial still has the wrong source.
+    pub(super) fault: Option<RouteError>,
 }
 
 impl Applied {
     pub(super) fn describe(all: &[Self]) -> String {
-        all.iter().map(Self::to_string).collect::<Vec<_>>().join(" and ")
+        let described = all.iter().map(|Self { pin, table, rules, .. }| match rules.first() {
+            Some(rule) => format!("{pin} (rule {}, table {table})", rule.priority),
+            None => format!("{pin} (no destination needs a route)"),
+        });
+        described.collect::<Vec<_>>().join(" and ")
     }
 }
 
-impl fmt::Display for Applied {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let pin = self.pin;
-        match self.place {
-            Some((rule, table)) => write!(f, "{pin} (rule {rule}, table {table})")?,
-            None => write!(f, "{pin} (no destination needs a route)")?,
-        }
-        self.refusal.iter().try_for_each(|refusal| write!(f, ", but {refusal}"))
-    }
-}
-
-/// Installs and verifies each intent. With `clear`, a family that has none loses its pin.
+/// Installs and verifies each policy. With `clear`, a family that has none loses its pin.
 /// One family's failure does not stop the other.
 pub(super) async fn all(
     netlink: &Netlink,
-    intents: &[Intent],
+    policies: &[Policy],
     addresses: &[NodeAddress],
     clear: bool,
 ) -> Result<Vec<Applied>, RouteError> {
     let mut outcomes = Vec::new();
     for family in Family::BOTH {
-        match intents.iter().find(|intent| intent.family() == family) {
-            Some(intent) => outcomes.push(install(netlink, intent, addresses).await),
-            None if clear => outcomes.extend(remove(netlink, family).await.err().map(Err)),
+        match policies.iter().find(|policy| policy.family() == family) {
+            Some(policy) => outcomes.push(install(netlink, policy, addresses).await),
+            // Looking for routes walks every table, and with no rule they have no effect.
+            None if clear && own_rules(netlink, family).await.is_ok_and(|own| !own.is_empty()) => {
+                outcomes.extend(remove(netlink, family).await.err().map(Err));
+            }
             None => {}
         }
     }
     outcomes.into_iter().collect()
 }
 
-/// Routes go in before the rule that leads to them, and new things before the old ones go, so no
+/// Takes away all that bears sourcepin's mark. True if there was anything.
+pub(super) async fn remove(netlink: &Netlink, family: Family) -> Result<bool, RouteError> {
+    let rules = own_rules(netlink, family).await?;
+    delete_rules(netlink, family, &rules).await?;
+    let deleted_routes = delete_stale(netlink, own_routes(netlink, family).await?, &[]).await?;
+    Ok(deleted_routes || !rules.is_empty())
+}
+
+/// Routes go in before the rules that lead to them, and new things before the old ones go, so no
 /// dial falls into a gap.
 async fn install(
     netlink: &Netlink,
-    intent: &Intent,
+    policy: &Policy,
     addresses: &[NodeAddress],
 ) -> Result<Applied, RouteError> {
     require_port_rules()?;
-    let family = intent.family();
-    let rules = netlink.rules(family).await.map_err(during("read the routing rules"))?;
-    let (own, others): (Vec<Rule>, Vec<Rule>) = rules.iter().cloned().partition(is_own_rule);
-    let priority = plan::priority(&others, &intent.ports);
+    let family = policy.family();
+    let all_rules = netlink.rules(family).await.map_err(during("read the routing rules"))?;
+    let (own, others): (Vec<Rule>, Vec<Rule>) = all_rules.iter().cloned().partition(is_own_rule);
+    let priority = rules::priority(&others, &policy.ports);
     let later = &others[others.partition_point(|rule| rule.priority <= priority)..];
-    let (table, present) = claim_table(netlink, family, &own, &others).await?;
-    let (routes, sample) = wanted_routes(netlink, intent, addresses, later, table).await?;
-    let wanted = match routes.is_empty() {
-        true => Vec::new(),
-        false => plan::rules(intent, priority, table, later),
-    };
+    let (table, mut present) = claim_table(netlink, family, &own, &others).await?;
+    let plan = Planner { netlink, policy, addresses, later, table, present: &present };
+    let plan = plan.plan().await?;
+    let rules = rules::rules(policy, priority, table, &plan.routes, later);
 
-    let (replaced, refusal) = replace_routes(netlink, &routes, present).await?;
-    // A rule that was given the same priority later would be hidden behind these.
-    let up_to_here = &rules[..rules.partition_point(|rule| rule.priority <= priority)];
-    let misplaced = own != wanted || !up_to_here.ends_with(&wanted);
-    if misplaced {
-        for rule in &wanted {
+    let (added, refusal) = put_routes(netlink, &plan.routes, &present).await?;
+    // Another program's rule that got the same priority later would be hidden behind these.
+    let up_to_here = &all_rules[..all_rules.partition_point(|rule| rule.priority <= priority)];
+    let replaces_rules = own != rules || !up_to_here.ends_with(&rules);
+    if replaces_rules {
+        for rule in &rules {
             netlink.append_rule(family, rule).await.map_err(during("add a routing rule"))?;
         }
         delete_rules(netlink, family, &own).await?;
-        delete_routes(netlink, family, Some(table)).await?;
+        // The old rules may have led to other tables.
+        present = own_routes(netlink, family).await?;
     }
-    // IPv6 copies every route, and one that no peer needs should not make the node unready.
-    let refusal = match (verify(netlink, intent, sample).await, refusal) {
-        (Ok(()), Some(refusal)) if family == Family::V6 => Some(refusal),
-        (_, Some(cause)) | (Err(cause), None) => return Err(cause),
-        (Ok(()), None) => None,
+    let deleted = delete_stale(netlink, present, &plan.routes).await?;
+
+    let mut notes = plan.notes;
+    let fault = match (verify(netlink, policy, &plan.expected).await, refusal) {
+        (Ok(_), Some(refusal)) if family == Family::V4 => Some(refusal),
+        // IPv6 copies routes that no member needs, and those should not make the node unready.
+        (Ok(more), refusal) => {
+            notes.extend(more.into_iter().chain(refusal.map(|refusal| refusal.to_string())));
+            None
+        }
+        (Err(fault), refusal) => refusal.or(Some(fault)),
     };
-    let changed = replaced || misplaced;
-    let place = (!wanted.is_empty()).then_some((priority, table));
-    Ok(Applied { pin: intent.pin, place, changed, refusal })
+    let changed = added || replaces_rules || deleted;
+    let (pin, routes, depends_on) = (policy.pin.address, plan.routes, plan.depends_on);
+    Ok(Applied { pin, table, rules, routes, changed, notes, depends_on, fault })
 }
 
-/// An older kernel ignores the selectors that it does not know, and would pin every port.
+/// An older kernel ignores the port, either in a rule or in a question about a route.
 fn require_port_rules() -> Result<(), RouteError> {
     let Ok(system) = nix::sys::utsname::uname() else { return Ok(()) };
     let release = system.release().to_string_lossy();
     let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(str::parse::<u32>);
     match (numbers.next(), numbers.next()) {
-        (Some(Ok(major)), Some(Ok(minor))) if (major, minor) < (4, 17) => {
+        (Some(Ok(major)), Some(Ok(minor))) if (major, minor) < (4, 18) => {
             Err(RouteError::OldKernel)
         }
         _ => Ok(()),
     }
 }
 
-/// Takes away all that bears sourcepin's mark. True if there was anything.
-pub(super) async fn remove(netlink: &Netlink, family: Family) -> Result<bool, RouteError> {
-    let mut own = netlink.rules(family).await.map_err(during("read the routing rules"))?;
-    own.retain(is_own_rule);
-    delete_rules(netlink, family, &own).await?;
-    Ok(delete_routes(netlink, family, None).await? || !own.is_empty())
-}
-
-pub(super) async fn own_routes(
-    netlink: &Netlink,
-    family: Family,
-) -> Result<Vec<Route>, RouteError> {
-    let mut routes = read_routes(netlink, family, RouteFilter::Protocol(PROTOCOL)).await?;
-    routes.retain(is_own_route);
-    Ok(routes)
-}
-
-/// The table in use if it is still sourcepin's alone, or else the first free one; and its routes.
+/// The table in use if it is still sourcepin's alone, or else the first free one; and the routes
+/// in it and in the default route's table beside it.
 async fn claim_table(
     netlink: &Netlink,
     family: Family,
     own: &[Rule],
     others: &[Rule],
 ) -> Result<(u32, Vec<Route>), RouteError> {
-    let leads_to = |rules: &[Rule], id| rules.iter().any(|rule| rule.action == Action::Lookup(id));
+    let pair = |table| [table, default_route_table(table)];
+    let leads_to = |rules: &[Rule], table| {
+        rules.iter().any(|rule| pair(table).map(Action::Lookup).contains(&rule.action))
+    };
     let in_use = TABLES.filter(|table| leads_to(own, *table));
     for table in in_use.chain(TABLES).filter(|table| !leads_to(others, *table)) {
-        let routes = read_routes(netlink, family, RouteFilter::Table(table)).await?;
+        let mut routes = Vec::new();
+        for id in pair(table) {
+            let found = netlink.routes_in(family, RouteFilter::Table(id)).await;
+            routes.extend(found.map_err(during("read the routes"))?);
+        }
         if routes.iter().all(is_own_route) {
             return Ok((table, routes));
         }
@@ -149,24 +156,28 @@ async fn claim_table(
     Err(RouteError::NoFreeTable)
 }
 
+/// What the kernel tells routes apart by.
+fn key(route: &Route) -> (u32, IpNet, u32) {
+    (route.table, route.destination, route.metric)
+}
+
 /// Whether anything was changed, and the first route that the kernel refused.
-async fn replace_routes(
+async fn put_routes(
     netlink: &Netlink,
     wanted: &[Route],
-    present: Vec<Route>,
+    present: &[Route],
 ) -> Result<(bool, Option<RouteError>), RouteError> {
-    let key = |route: &Route| (route.destination, route.metric);
-    let present: HashMap<(IpNet, u32), Route> =
-        present.into_iter().map(|route| (key(&route), route)).collect();
+    let present: HashMap<_, &Route> = present.iter().map(|route| (key(route), route)).collect();
     let (mut refusal, mut changed) = (None, false);
     // Children first, or their parent would take their addresses for a moment.
     for route in wanted.chunk_by(|a, b| a.destination == b.destination).rev().flatten() {
-        let old = present.get(&key(route));
-        if old == Some(route) {
+        let old = present.get(&key(route)).copied();
+        let same = old.filter(|old| old.is_same_but_for_expiry(route));
+        if same.is_some_and(|old| !needs_renewal(old.expires, route.expires)) {
             continue;
         }
         let Err(error) = netlink.put_route(route).await else {
-            changed = true;
+            changed |= same.is_none();
             continue;
         };
         if error.raw_os_error() == Some(nix::libc::EPERM) {
@@ -178,18 +189,39 @@ async fn replace_routes(
         refusal.get_or_insert(during(what)(error));
         // Unpinned is better than misrouted, by the old route or by the parent.
         let blank = Route::new(route.destination, RouteKind::Throw);
-        let throw = Route { table: route.table, protocol: PROTOCOL, metric: route.metric, ..blank };
+        let Route { table, protocol, metric, .. } = *route;
+        let throw = Route { table, protocol, metric, ..blank };
         if old != Some(&throw) {
             changed |= netlink.put_route(&throw).await.is_ok();
         }
     }
+    Ok((changed, refusal))
+}
+
+/// Whether a copy would outlive its original, or has used up a third of the time that it may have.
+fn needs_renewal(left: Option<Duration>, allowed: Option<Duration>) -> bool {
+    match (left, allowed) {
+        // `allowed` was rounded down to a whole second.
+        (Some(left), Some(allowed)) => {
+            left >= allowed + Duration::from_secs(1) || left < allowed * 2 / 3
+        }
+        _ => left != allowed,
+    }
+}
+
+/// Deletes those of `present` that are not `wanted`, parents first. True if there were any.
+async fn delete_stale(
+    netlink: &Netlink,
+    mut present: Vec<Route>,
+    wanted: &[Route],
+) -> Result<bool, RouteError> {
     let wanted: HashSet<_> = wanted.iter().map(key).collect();
-    let mut stale: Vec<&Route> = present.values().filter(|it| !wanted.contains(&key(it))).collect();
-    stale.sort_by_key(|route| key(route));
-    for route in &stale {
+    present.retain(|route| !wanted.contains(&key(route)));
+    present.sort_by_key(key);
+    for route in &present {
         netlink.delete_route(route).await.map_err(during("delete a route"))?;
     }
-    Ok((changed || !stale.is_empty(), refusal))
+    Ok(!present.is_empty())
 }
 
 async fn delete_rules(netlink: &Netlink, family: Family, rules: &[Rule]) -> Result<(), RouteError> {
@@ -197,18 +229,4 @@ async fn delete_rules(netlink: &Netlink, family: Family, rules: &[Rule]) -> Resu
         netlink.delete_rule(family, rule).await.map_err(during("delete a routing rule"))?;
     }
     Ok(())
-}
-
-/// True if there were any.
-async fn delete_routes(
-    netlink: &Netlink,
-    family: Family,
-    except_table: Option<u32>,
-) -> Result<bool, RouteError> {
-    let mut routes = own_routes(netlink, family).await?;
-    routes.retain(|route| Some(route.table) != except_table);
-    for route in &routes {
-        netlink.delete_route(route).await.map_err(during("delete a route"))?;
-    }
-    Ok(!routes.is_empty())
 }

@@ -1,206 +1,228 @@
-//! The rules and routes that pin one family. Nothing here touches the kernel.
-//!
-//! An IPv4 dial makes two look-ups: one with no source, to pick it, and one for the path. The rule
-//! matches only the first, so the table needs no real next hop and cannot misroute anything.
-//! An IPv6 dial makes one, so its table is a copy of the node's routing with the source changed.
+//! Works out the routes that one family needs, from the policy and the node's own routing.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::collections::{BTreeMap, HashMap};
+use std::net::IpAddr;
 
-use ipnet::{IpNet, Ipv6Net};
+use ipnet::IpNet;
 
-use super::intent::Intent;
-use super::regions::{Region, applies_anywhere};
-use crate::node::{Action, Family, Hop, NodeAddress, Route, RouteKind, Rule};
+use super::error::{RouteError, during};
+use super::lookup::{Lookup, MAIN_TABLE, Routing};
+use super::marks::{default_route_table, host_of, pin_of};
+use super::policy::{Decision, Policy, UsualDial};
+use super::regions::{self, LINK_LOCAL, Region};
+use super::table;
+use crate::node::{AddrSet, Family, Hop, Netlink, NodeAddress, Route, RouteFilter, Rule};
 
-/// Marks sourcepin's rules and routes. `ip rule` and `ip route` show it as `proto 238`.
-pub(super) const PROTOCOL: u8 = 238;
-/// The first one that nobody else uses is taken.
-pub(super) const TABLES: std::ops::Range<u32> = 2380..2480;
+/// With more routes than this outside the prefixes that the policy names, those are not followed.
+const MAX_ROUTES: usize = 1000;
 
-/// A certificate with no SANs spares every address, and an IPVS node has thousands.
-const MAX_WATERSHEDS: usize = 16;
-const LOCAL_TABLE: u32 = 255;
-const MAIN_PRIORITY: u32 = 32766;
-pub(super) const LINK_LOCAL: IpNet = v6(0xfe80, 0, 10);
-/// Where the labels of the kernel's default source policy (RFC 6724) change.
-const LABELLED: [IpNet; 4] =
-    [v6(0xfc00, 0, 7), v6(0xfec0, 0, 10), v6(0x2002, 0, 16), v6(0x2001, 0, 32)];
-/// Between them, every source. A dial that has none yet matches neither.
-const ANY_SOURCE: [IpNet; 2] = [v6(0, 0, 1), v6(0x8000, 0, 1)];
-
-const fn v6(first: u16, second: u16, length: u8) -> IpNet {
-    IpNet::V6(Ipv6Net::new_assert(Ipv6Addr::new(first, second, 0, 0, 0, 0, 0, 0), length))
+pub(super) struct Plan {
+    /// Parents before children, in each table.
+    pub(super) routes: Vec<Route>,
+    /// Destinations to try afterwards, with the source that each was given, if any: the members
+    /// or, where none is known, a neighbour.
+    pub(super) expected: BTreeMap<IpAddr, Option<IpAddr>>,
+    /// What was left alone although it may need the pin.
+    pub(super) notes: Vec<String>,
+    /// Only a change to a route that overlaps one of these can change the plan.
+    pub(super) depends_on: Vec<IpNet>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) enum Verdict<'a> {
-    /// The node's own routing decides, as if there were no pin.
-    Leave,
-    /// For IPv6, with the routes to copy.
-    Pin(&'a [Route]),
+pub(super) struct Planner<'a> {
+    pub(super) netlink: &'a Netlink,
+    pub(super) policy: &'a Policy,
+    /// All of the node's addresses.
+    pub(super) addresses: &'a [NodeAddress],
+    /// The rules of others that follow sourcepin's.
+    pub(super) later: &'a [Rule],
+    pub(super) table: u32,
+    /// sourcepin's routes as they are now.
+    pub(super) present: &'a [Route],
 }
 
-/// The mark alone is not enough: nobody hands out protocol numbers.
-pub(super) fn is_own_rule(rule: &Rule) -> bool {
-    rule.protocol == PROTOCOL && rule.local_only && rule.tcp_only && rule.ports.is_some()
-}
+/// An IPv4 route's source depends on its hop alone, and thousands of routes share a few hops.
+type SourceCache = HashMap<Hop, IpAddr>;
 
-pub(super) fn is_own_route(route: &Route) -> bool {
-    route.protocol == PROTOCOL && TABLES.contains(&route.table)
-}
+impl Planner<'_> {
+    pub(super) async fn plan(&self) -> Result<Plan, RouteError> {
+        let policy = self.policy;
+        let named = regions::named_prefixes(policy);
+        let (routing, is_complete) = self.read_routing(&named).await?;
+        let has_default_table = routing.starts_at_main() && policy.destinations.is_none();
 
-/// As late as possible: after the local table, which must keep this node's own addresses, and just
-/// before the first rule that could take a peer dial. `others` is in the kernel's order.
-pub(super) fn priority(others: &[Rule], ports: &[u16]) -> u32 {
-    let takes = |rule: &Rule| applies_anywhere(rule, ports, Some(true));
-    let is_local = |rule: &Rule| rule.action == Action::Lookup(LOCAL_TABLE) && takes(rule);
-    let local = others.iter().position(is_local);
-    let rival = others[local.map_or(0, |at| at + 1)..]
-        .iter()
-        .find(|rule| matches!(rule.action, Action::Lookup(_) | Action::Goto(_)) && takes(rule));
-    let before = rival.map_or(MAIN_PRIORITY, |rule| rule.priority).saturating_sub(1);
-    before.max(local.map_or(0, |at| others[at].priority))
-}
-
-/// `later` are the rules of others that will follow these.
-pub(super) fn rules(intent: &Intent, priority: u32, table: u32, later: &[Rule]) -> Vec<Rule> {
-    let for_each_port = |action, from| {
-        intent.ports.iter().map(move |&port| Rule {
-            protocol: PROTOCOL,
-            from,
-            local_only: true,
-            tcp_only: true,
-            ports: Some(port..=port),
-            ..Rule::new(priority, action)
-        })
-    };
-    if intent.family() == Family::V4 {
-        let no_source = IpAddr::from(Ipv4Addr::UNSPECIFIED).into();
-        return for_each_port(Action::Lookup(table), Some(no_source)).collect();
-    }
-    // The copy stands for what happens to a dial with no source. If a later rule could tell a
-    // socket that has one apart, such sockets jump over the copy.
-    let selective = later.iter().any(|rule| rule.from.is_some() || rule.for_others);
-    let target = later.first().filter(|_| selective).map(|next| Action::Goto(next.priority));
-    let jumps = target.into_iter().flat_map(|jump| ANY_SOURCE.map(|from| (jump, Some(from))));
-    let all = jumps.chain([(Action::Lookup(table), None)]);
-    all.flat_map(|(action, from)| for_each_port(action, from)).collect()
-}
-
-/// Where the verdict can change, apart from the node's routing.
-pub(super) fn boundaries(intent: &Intent, addresses: &[NodeAddress]) -> Vec<IpNet> {
-    let family = intent.family();
-    let mut found = vec![family.everything()];
-    let listed = intent.destinations.iter().flat_map(|set| set.nets());
-    found.extend(listed.filter(|net| family.has(net.addr())));
-    if family == Family::V6 {
-        found.push(LINK_LOCAL);
-    }
-    if family == Family::V6 && !intent.spared.is_empty() {
-        // One IPv6 route gives different sources to different destinations.
-        found.extend(LABELLED);
-        let spared = addresses.iter().filter(|own| intent.spared.contains(&own.address));
-        for spared in spared.take(MAX_WATERSHEDS) {
-            let rivals = addresses.iter().filter(|own| own.is_usable());
-            found.extend(rivals.flat_map(|rival| watershed(spared, rival)));
+        let (mut specific, mut behind_default) = (Vec::new(), Vec::new());
+        let (mut expected, mut notes, mut neighbour) = (BTreeMap::new(), Vec::new(), None);
+        let mut cache = SourceCache::new();
+        for region in self.regions(&routing) {
+            let lookup = routing.look_up(region.net);
+            let is_behind_default = has_default_table && is_default_route(lookup);
+            // A route that was not read may lead part of the region elsewhere.
+            let is_known = is_complete
+                || is_behind_default
+                || named.iter().any(|net| net.contains(&region.net));
+            let lookup = if is_known { lookup } else { Lookup::Unknown };
+            let source = match self.decide(region, lookup, &mut cache).await {
+                Decision::Source(source) => Some(source),
+                // An earlier process knew better, perhaps as root.
+                Decision::Undecided(_) if self.is_pinned_now(region) => Some(policy.pin.address),
+                Decision::Undecided(usual) => {
+                    notes.push(undecided_note(region.sample, usual));
+                    None
+                }
+                Decision::Leave => None,
+            };
+            let routes = self.routes_from(source, lookup);
+            let source = source.filter(|_| !routes.is_empty());
+            if policy.members.contains_key(&region.sample) {
+                expected.insert(region.sample, source);
+            } else if source.is_some() && region.net.contains(&policy.pin.address) {
+                neighbour = Some((region.sample, source));
+            }
+            if is_behind_default {
+                specific.push((region.net, Vec::new()));
+                behind_default.push((region.net, routes));
+            } else {
+                specific.push((region.net, routes));
+            }
         }
+
+        expected.extend(neighbour.filter(|_| policy.members.is_empty()));
+        notes.extend((!is_complete).then(|| many_routes_note(policy.family())));
+        let mut routes = table::build(&policy.pin, self.table, specific);
+        routes.extend(table::build(&policy.pin, default_route_table(self.table), behind_default));
+        let depends_on = if is_complete { vec![policy.family().everything()] } else { named };
+        Ok(Plan { routes, expected, notes, depends_on })
     }
-    found
-}
 
-/// The two prefixes inside which one address matches a destination for longer than the other.
-fn watershed(a: &NodeAddress, b: &NodeAddress) -> Vec<IpNet> {
-    let (IpAddr::V6(x), IpAddr::V6(y)) = (a.address, b.address) else { return Vec::new() };
-    let common = (x.to_bits() ^ y.to_bits()).leading_zeros() as u8;
-    let length = common.min(a.prefix).min(b.prefix) + 1;
-    [a, b].iter().filter_map(|own| IpNet::new(own.address, length).ok()).collect()
-}
+    /// The tables that a peer dial can reach, and whether all their routes were kept. Those that
+    /// overlap `named` always are.
+    async fn read_routing(&self, named: &[IpNet]) -> Result<(Routing<'_>, bool), RouteError> {
+        let named: AddrSet = named.iter().copied().collect();
+        let mut routing = Routing::new(self.later, &self.policy.ports);
+        let (mut tables, mut others) = (Vec::new(), 0);
+        for id in routing.tables_needed() {
+            let keep = |to: IpNet| {
+                let is_named = named.overlaps(&to);
+                others += usize::from(!is_named);
+                is_named || others <= MAX_ROUTES
+            };
+            let routes = self.netlink.routes_to(self.policy.family(), RouteFilter::Table(id), keep);
+            tables.push((id, routes.await.map_err(during("read the routes"))?));
+        }
+        let is_complete = others <= MAX_ROUTES;
+        for (id, mut routes) in tables {
+            routes.retain(|route| is_complete || named.overlaps(&route.destination));
+            routing.add_table(id, routes);
+        }
+        Ok((routing, is_complete))
+    }
 
-/// The fewest routes that give each region its verdict, parents before children.
-pub(super) fn routes(intent: &Intent, table: u32, verdicts: &[(Region, Verdict)]) -> Vec<Route> {
-    let mut routes = Vec::new();
-    let mut parents: Vec<(IpNet, Vec<Route>)> = Vec::new();
-    for (region, verdict) in verdicts {
-        while parents.pop_if(|(parent, _)| !parent.contains(&region.net)).is_some() {}
-        let inherited = parents.last().map_or(&[][..], |(_, choices)| choices);
-        let choices = match verdict {
-            Verdict::Leave => Vec::new(),
-            Verdict::Pin(real) => choices(intent, real),
+    fn regions(&self, routing: &Routing<'_>) -> Vec<Region> {
+        let mut boundaries = regions::boundaries(self.policy);
+        boundaries.extend(routing.boundaries());
+        let local = self.addresses.iter().map(|own| own.address);
+        let local: Vec<IpAddr> = local.filter(|own| self.policy.family().has(*own)).collect();
+        regions::cut(boundaries, &local, self.policy.pin.address)
+    }
+
+    /// A dial may take any hop of a multipath route, so all of them must want the same source.
+    async fn decide(
+        &self,
+        region: Region,
+        lookup: Lookup<'_>,
+        cache: &mut SourceCache,
+    ) -> Decision {
+        let dials = match lookup {
+            _ if LINK_LOCAL.contains(&region.net) => None,
+            Lookup::Routed(routes) => self.usual_dials(region.sample, &routes[0], cache).await,
+            // An IPv4 route needs no copy, so even an encapsulated one can be given a source.
+            Lookup::Other if self.policy.family() == Family::V4 => {
+                let path = self.netlink.unpinned_path(region.sample).await.ok();
+                path.filter(|path| path.remote).map(|path| {
+                    let (to, source) = (region.sample, path.source);
+                    vec![UsualDial { to, hop: path.hop(), source, by_host_route: false }]
+                })
+            }
+            Lookup::Other | Lookup::Unknown => None,
         };
-        if choices == inherited {
-            continue;
+        let decisions = dials.into_iter().flatten().map(|dial| self.policy.decide(dial));
+        let agreed = decisions.reduce(|first, next| match (first, next) {
+            (undecided @ Decision::Undecided(_), _) | (_, undecided @ Decision::Undecided(_)) => {
+                undecided
+            }
+            _ if first == next => first,
+            _ => Decision::Leave,
+        });
+        agreed.unwrap_or(Decision::Leave)
+    }
+
+    /// One dial for each hop of `route`. `None` where the kernel gives one of them no source.
+    async fn usual_dials(
+        &self,
+        to: IpAddr,
+        route: &Route,
+        cache: &mut SourceCache,
+    ) -> Option<Vec<UsualDial>> {
+        let is_for_one_host = route.destination == IpNet::from(to);
+        let mut dials = Vec::new();
+        for &hop in &route.hops {
+            let source = match route.source.or(cache.get(&hop).copied()) {
+                Some(source) => source,
+                None => self.usual_source(to, route, hop, cache).await?,
+            };
+            let by_host_route = is_for_one_host && hop.gateway.is_none();
+            dials.push(UsualDial { to, hop, source, by_host_route });
         }
-        // A route goes with its device. Where the parent would outlive it, a `throw` stays behind
-        // to hand these addresses back to the node's own routing.
-        let outlived = inherited
-            .iter()
-            .any(|parent| choices.iter().all(|choice| !same_devices(parent, choice)));
-        let throw = outlived.then(|| Route::new(region.net, RouteKind::Throw));
-        routes.extend(choices.iter().cloned().chain(throw).zip(1..).map(|(route, metric)| Route {
-            destination: region.net,
-            table,
-            protocol: PROTOCOL,
-            metric,
-            ..route
-        }));
-        parents.push((region.net, choices));
-    }
-    routes
-}
-
-/// The pinned ways to one region, best first. They are ranked by distinct metrics, since the kernel
-/// would merge IPv6 routes with one metric into a multipath route.
-fn choices(intent: &Intent, real: &[Route]) -> Vec<Route> {
-    let blank = Route::new(intent.family().everything(), RouteKind::Unicast);
-    let blank = Route { source: Some(intent.pin), ..blank };
-    let [best, ..] = real else {
-        // On the pinned address's device, so that it goes if the device loses its addresses.
-        return vec![Route {
-            hops: vec![Hop { index: intent.device, gateway: None, weight: 0 }],
-            ..blank
-        }];
-    };
-    // Only the best route's usual source was looked at.
-    let alike = |route: &Route| route.source == best.source && same_devices(route, best);
-    let usable = real.iter().take_while(|route| {
-        route.kind == RouteKind::Unicast && (intent.spared.is_empty() || alike(route))
-    });
-    let copies = usable.map(|route| Route {
-        hops: route.hops.clone(),
-        next_hop_id: route.next_hop_id,
-        tuning: route.tuning.clone(),
-        ..blank.clone()
-    });
-    copies.collect()
-}
-
-fn same_devices(a: &Route, b: &Route) -> bool {
-    let within = |a: &Route, b: &Route| {
-        a.hops.iter().all(|hop| b.hops.iter().any(|other| other.index == hop.index))
-    };
-    within(a, b) && within(b, a)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn lookup(priority: u32, table: u32) -> Rule {
-        Rule::new(priority, Action::Lookup(table))
+        Some(dials)
     }
 
-    #[test]
-    fn the_rule_goes_after_the_local_table_and_before_its_first_rival() {
-        let marked = |priority| Rule { for_others: true, ..lookup(priority, 7) };
-        let cases = [
-            (vec![lookup(0, 255), marked(100), lookup(32766, 254)], 32765),
-            (vec![lookup(0, 255), lookup(5270, 52), lookup(32766, 254)], 5269),
-            (vec![lookup(0, 255), Rule { inverted: true, ..marked(90) }], 89),
-            (vec![lookup(9, 7), lookup(100, 255), lookup(101, 254)], 100),
-            (vec![lookup(0, 255), lookup(0, 7), lookup(32766, 254)], 0),
-        ];
-        for (others, expected) in cases {
-            assert_eq!(priority(&others, &[2380]), expected, "{others:?}");
+    async fn usual_source(
+        &self,
+        to: IpAddr,
+        route: &Route,
+        hop: Hop,
+        cache: &mut SourceCache,
+    ) -> Option<IpAddr> {
+        let device = (route.hops.len() > 1).then_some(hop.index);
+        let path = self.netlink.unpinned_path_by(to, device).await.ok()?;
+        let took_this_hop = (path.index, path.gateway) == (hop.index, hop.gateway);
+        if to.is_ipv4() && took_this_hop {
+            cache.insert(hop, path.source);
         }
+        // The kernel can be asked about a device, but not about one of several gateways on it.
+        let estimate = self.policy.address_toward(hop).filter(|_| to.is_ipv4() && !took_this_hop);
+        estimate.or((path.remote && path.index == hop.index).then_some(path.source))
     }
+
+    fn routes_from(&self, source: Option<IpAddr>, lookup: Lookup<'_>) -> Vec<Route> {
+        let originals = if let Lookup::Routed(routes) = lookup { routes } else { &[] };
+        let source = source.and_then(|source| self.policy.find(source));
+        source.map(|source| table::routes_from(source, originals)).unwrap_or_default()
+    }
+
+    fn is_pinned_now(&self, member: Region) -> bool {
+        self.present.iter().any(|route| {
+            host_of(route) == Some(member.sample) && pin_of(route) == Some(self.policy.pin.address)
+        })
+    }
+}
+
+fn is_default_route(lookup: Lookup<'_>) -> bool {
+    matches!(lookup, Lookup::Routed([best, ..])
+        if best.table == MAIN_TABLE && best.destination.prefix_len() == 0)
+}
+
+fn undecided_note(member: IpAddr, usual: IpAddr) -> String {
+    format!(
+        "dials to the member {member} are left alone, and leave from {usual}: it cannot be told \
+         from etcd's settings and peer certificate whether that address is accepted. If it is \
+         not, name the member in `outbound.destinations`"
+    )
+}
+
+fn many_routes_note(family: Family) -> String {
+    format!(
+        "this node has more than {MAX_ROUTES} {family} routes, so only those that lead to the \
+         pinned subnet, a known member or `outbound.destinations` are followed"
+    )
 }

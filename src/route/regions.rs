@@ -1,14 +1,25 @@
-//! What the node's own rules and tables do with a peer dial, for every destination at once.
+//! Cuts the address space into regions, inside each of which all peer dials are treated alike.
 //!
-//! The prefixes that rules and routes mention cut the address space into regions. All addresses in
-//! a region are routed alike, so following the rules once for each region is exact.
+//! The cuts are at the prefixes that rules, routes and the policy mention, so one question to the
+//! kernel answers for a whole region.
 
-use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use ipnet::IpNet;
+use ipnet::{IpNet, Ipv6Net};
 
-use crate::node::{Action, Route, RouteKind, Rule};
+use super::policy::Policy;
+use crate::node::{Family, NodeAddress};
+
+pub(super) const LINK_LOCAL: IpNet = ipv6_net(0xfe80, 0, 10);
+/// Where the labels of the kernel's default source policy (RFC 6724) change.
+const LABELLED: [IpNet; 4] = [
+    ipv6_net(0xfc00, 0, 7),
+    ipv6_net(0xfec0, 0, 10),
+    ipv6_net(0x2002, 0, 16),
+    ipv6_net(0x2001, 0, 32),
+];
+/// No more IPv6 addresses than this are compared in pairs. An IPVS node has thousands.
+const MAX_COMPARED: usize = 16;
 
 /// The addresses of `net` that lie in no narrower region.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -18,28 +29,44 @@ pub(super) struct Region {
     pub(super) sample: IpAddr,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) enum Way<'a> {
-    /// The routes for one prefix, best first. The best is a unicast route.
-    Routed(&'a [Route]),
-    /// There is no route, or one that rejects, delivers locally or cannot be copied.
-    Other,
-    /// It depends on something that cannot be known, such as etcd's user.
-    Unknown,
+/// A prefix, from its first two groups.
+pub(super) const fn ipv6_net(first: u16, second: u16, length: u8) -> IpNet {
+    IpNet::V6(Ipv6Net::new_assert(Ipv6Addr::new(first, second, 0, 0, 0, 0, 0, 0), length))
 }
 
-/// Others' rules from some point on, and the tables that they lead to.
-pub(super) struct Routing<'a> {
-    rules: &'a [Rule],
-    ports: &'a [u16],
-    tables: HashMap<u32, Table>,
+/// The prefixes that the policy names: the pinned subnet, the members and `destinations`.
+pub(super) fn named_prefixes(policy: &Policy) -> Vec<IpNet> {
+    let listed = policy.destinations.iter().flat_map(|set| set.nets()).copied();
+    let listed = listed.filter(|net| policy.family().has(net.addr()));
+    let members = policy.members.keys().copied().map(IpNet::from);
+    listed.chain(members).chain([policy.pin.net()]).collect()
 }
 
-struct Table {
-    /// By destination, then best first.
-    routes: Vec<Route>,
-    /// The prefix lengths in use, longest first.
-    lengths: Vec<u8>,
+/// Where the policy's decision can change although the route stays the same.
+pub(super) fn boundaries(policy: &Policy) -> Vec<IpNet> {
+    let mut found = named_prefixes(policy);
+    found.push(policy.family().everything());
+    if policy.family() == Family::V6 {
+        // One IPv6 route gives different sources to different destinations.
+        found.push(LINK_LOCAL);
+        found.extend(LABELLED);
+        let mut compared: Vec<&NodeAddress> = policy.addresses.iter().collect();
+        compared.sort_by_key(|own| (!policy.pin.net().contains(&own.address), own.prefix));
+        compared.truncate(MAX_COMPARED);
+        for (at, first) in compared.iter().enumerate() {
+            found.extend(compared[..at].iter().flat_map(|second| closer_prefixes(first, second)));
+        }
+    }
+    found
+}
+
+/// For each of two IPv6 addresses, the prefix inside which it matches a destination for more bits
+/// than the other does. The kernel prefers the longer match.
+fn closer_prefixes(a: &NodeAddress, b: &NodeAddress) -> Vec<IpNet> {
+    let (IpAddr::V6(x), IpAddr::V6(y)) = (a.address, b.address) else { return Vec::new() };
+    let common = (x.to_bits() ^ y.to_bits()).leading_zeros() as u8;
+    let length = common.min(a.prefix).min(b.prefix) + 1;
+    [a, b].iter().filter_map(|own| IpNet::new(own.address, length).ok()).collect()
 }
 
 /// Cuts at `boundaries`, parents before children. A region with no address but `local` ones is left
@@ -64,10 +91,8 @@ pub(super) fn cut(mut boundaries: Vec<IpNet>, local: &[IpAddr], near: IpAddr) ->
 fn sample(net: IpNet, inner: &[IpNet], near: IpAddr) -> Option<IpAddr> {
     let (first, last) = (number(net.network()), number(net.broadcast()));
     // The edges of the address space, and of a subnet, are routed in ways of their own.
-    let preferred = match net.contains(&near) {
-        true => number(near),
-        false => (first + (last - first) / 2).saturating_add(2),
-    };
+    let middle = (first + (last - first) / 2).saturating_add(2);
+    let preferred = if net.contains(&near) { number(near) } else { middle };
     let free_from = |mut at: u128| {
         for hole in inner {
             if (number(hole.network())..=number(hole.broadcast())).contains(&at) {
@@ -87,117 +112,6 @@ fn number(address: IpAddr) -> u128 {
     match address {
         IpAddr::V4(address) => address.to_bits().into(),
         IpAddr::V6(address) => address.to_bits(),
-    }
-}
-
-/// Whether `rule` applies to a dial that has no source yet, if that can be known. The rule's own
-/// `to` is left to `to_matches`.
-pub(super) fn applies(rule: &Rule, ports: &[u16], to_matches: bool) -> Option<bool> {
-    let from_matches = match rule.from {
-        None => true,
-        Some(IpNet::V4(from)) => from.contains(&Ipv4Addr::UNSPECIFIED),
-        Some(IpNet::V6(_)) => rule.uncertain,
-    };
-    let has = |port: &u16| rule.ports.as_ref().is_none_or(|range| range.contains(port));
-    if rule.for_others || !from_matches || !to_matches || !ports.iter().any(has) {
-        return Some(rule.inverted);
-    }
-    (!rule.uncertain && ports.iter().all(has)).then_some(!rule.inverted)
-}
-
-/// Whether [`applies`] gives `answer` for any destination.
-pub(super) fn applies_anywhere(rule: &Rule, ports: &[u16], answer: Option<bool>) -> bool {
-    applies(rule, ports, true) == answer || applies(rule, ports, rule.to.is_none()) == answer
-}
-
-impl<'a> Routing<'a> {
-    pub(super) fn new(rules: &'a [Rule], ports: &'a [u16]) -> Self {
-        Self { rules, ports, tables: HashMap::new() }
-    }
-
-    /// The tables that a peer dial can reach, for [`Self::add_table`].
-    pub(super) fn tables_needed(&self) -> Vec<u32> {
-        let tables = self.reachable().filter_map(|rule| match rule.action {
-            Action::Lookup(table) => Some(table),
-            _ => None,
-        });
-        let mut tables: Vec<u32> = tables.collect();
-        tables.sort_unstable();
-        tables.dedup();
-        tables
-    }
-
-    pub(super) fn add_table(&mut self, id: u32, mut routes: Vec<Route>) {
-        routes.sort_by_key(|route| (route.destination, route.metric, -route.preference));
-        let mut lengths: Vec<u8> = routes.iter().map(|it| it.destination.prefix_len()).collect();
-        lengths.sort_unstable_by(|a, b| b.cmp(a));
-        lengths.dedup();
-        self.tables.insert(id, Table { routes, lengths });
-    }
-
-    pub(super) fn routes(&self) -> impl Iterator<Item = &Route> {
-        self.tables.values().flat_map(|table| &table.routes)
-    }
-
-    pub(super) fn boundaries(&self) -> impl Iterator<Item = IpNet> {
-        let routed = self.routes().map(|route| route.destination);
-        routed.chain(self.reachable().filter_map(|rule| rule.to))
-    }
-
-    /// Follows the rules as the kernel does. `net` must be a region's.
-    pub(super) fn way(&self, net: IpNet) -> Way<'_> {
-        let mut resume_at = 0;
-        for rule in self.rules {
-            let applies = applies(rule, self.ports, rule.to.is_none_or(|to| to.contains(&net)));
-            if rule.priority < resume_at || applies == Some(false) {
-                continue;
-            }
-            let way = match rule.action {
-                Action::Nothing => continue,
-                Action::Goto(target) if self.rules.iter().all(|it| it.priority != target) => {
-                    continue;
-                }
-                Action::Goto(target) if applies.is_some() => {
-                    resume_at = target;
-                    continue;
-                }
-                Action::Goto(_) | Action::Reject => Way::Other,
-                Action::Lookup(table) => match self.look_up(table, net, rule.suppress) {
-                    Some(way) => way,
-                    None => continue,
-                },
-            };
-            return if applies.is_some() { way } else { Way::Unknown };
-        }
-        Way::Other
-    }
-
-    fn reachable(&self) -> impl Iterator<Item = &Rule> {
-        let may_apply = |rule, answer| applies_anywhere(rule, self.ports, answer);
-        self.rules.iter().filter(move |rule| may_apply(rule, Some(true)) || may_apply(rule, None))
-    }
-
-    /// `None` sends the dial on to the next rule.
-    fn look_up(&self, table: u32, net: IpNet, suppress: Option<u8>) -> Option<Way<'_>> {
-        let routes = self.tables.get(&table)?.longest_match(net)?;
-        let suppressed = suppress.is_some_and(|up_to| routes[0].destination.prefix_len() <= up_to);
-        match routes[0].kind {
-            RouteKind::Throw => None,
-            RouteKind::Unicast if suppressed => None,
-            RouteKind::Unicast => Some(Way::Routed(routes)),
-            RouteKind::Other => Some(Way::Other),
-        }
-    }
-}
-
-impl Table {
-    fn longest_match(&self, net: IpNet) -> Option<&[Route]> {
-        self.lengths.iter().filter(|length| **length <= net.prefix_len()).find_map(|&length| {
-            let prefix = IpNet::new(net.addr(), length).ok()?.trunc();
-            let rest = &self.routes[self.routes.partition_point(|it| it.destination < prefix)..];
-            let count = rest.iter().take_while(|route| route.destination == prefix).count();
-            (count > 0).then(|| &rest[..count])
-        })
     }
 }
 
@@ -222,16 +136,5 @@ mod tests {
             "10.0.1.1/32 10.0.1.1",
         ];
         assert_eq!(got, expected);
-    }
-
-    #[test]
-    fn a_rule_for_one_user_makes_only_its_own_routes_unknown() {
-        let for_a_user = Rule { uncertain: true, ..Rule::new(1, Action::Lookup(7)) };
-        let rules = [for_a_user, Rule::new(2, Action::Lookup(254))];
-        let mut routing = Routing::new(&rules, &[2380]);
-        routing.add_table(7, vec![Route::new(net("fd07::/64"), RouteKind::Unicast)]);
-        routing.add_table(254, vec![Route::new(net("::/0"), RouteKind::Unicast)]);
-        assert_eq!(routing.way(net("fd07::/64")), Way::Unknown);
-        assert!(matches!(routing.way(net("fd08::/64")), Way::Routed(_)));
     }
 }

@@ -106,6 +106,16 @@ impl Member {
         self.write_manifest()
     }
 
+    /// Turns TLS off between peers. Every member of the cluster needs the same.
+    pub fn use_http_for_peers(&mut self) -> &mut Self {
+        self.flags.retain(|flag, _| !flag.starts_with("peer-"));
+        let is_for_peers = |flag: &String| flag.ends_with("peer-urls") || flag == "initial-cluster";
+        for (_, urls) in self.flags.iter_mut().filter(|(flag, _)| is_for_peers(flag)) {
+            *urls = urls.replace("https://", "http://");
+        }
+        self.write_manifest()
+    }
+
     pub fn env(&mut self, name: &str, value: &str) -> &mut Self {
         self.environment.insert(name.to_owned(), value.to_owned());
         self.write_manifest()

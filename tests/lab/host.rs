@@ -62,6 +62,18 @@ impl Host {
         self.tool("ip").args(arguments.split_whitespace()).run()
     }
 
+    /// Runs many `ip` commands in one process.
+    #[track_caller]
+    pub fn ip_batch(&self, commands: impl IntoIterator<Item = String>) {
+        let lines: String = commands.into_iter().map(|command| command + "\n").collect();
+        self.tool("ip").arg("-batch").arg(self.write("ip-batch", lines)).run();
+    }
+
+    /// Frees the namespace, once no process or socket is left in it.
+    pub fn remove(&self) {
+        ip(&format!("netns delete {}", self.name));
+    }
+
     /// Loads an nftables script.
     pub fn nft(&self, script: &str) {
         self.tool("nft").arg("-f").arg(self.write("rules.nft", format!("{script}\n"))).run();

@@ -35,10 +35,10 @@ fn fail_over(version: Version, count: usize) {
 
         for round in 0..count {
             let (killed, frozen) = (round % 5 == 2, round % 5 == 4);
-            match (killed, frozen) {
-                (true, _) => shims.clear(),
-                (_, true) => shims.iter().for_each(|shim| shim.signal(Signal::SIGSTOP)),
-                _ => {}
+            if killed {
+                shims.clear();
+            } else if frozen {
+                shims.iter().for_each(|shim| shim.signal(Signal::SIGSTOP));
             }
             let holder = rig.holder;
             let unpinned = rig.cluster.members[holder].host.ip("route get 192.168.9.1");
@@ -56,9 +56,10 @@ fn fail_over(version: Version, count: usize) {
                     .all(|(writer, so_far)| writer.succeeded() > so_far + 10)
             });
             assert_eq!(rig.harm(), unharmed, "after failover {round}");
-            match killed {
-                true => shims = start(&rig.cluster),
-                false => shims.iter().for_each(|shim| shim.signal(Signal::SIGCONT)),
+            if killed {
+                shims = start(&rig.cluster);
+            } else {
+                shims.iter().for_each(|shim| shim.signal(Signal::SIGCONT));
             }
             shims.iter().for_each(Sourcepin::wait_ready);
         }

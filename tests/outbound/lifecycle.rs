@@ -25,7 +25,7 @@ fn the_route_outlives_the_process_and_a_restart_adopts_it() {
         }
         node.ip("rule add pref 7 fwmark 7 lookup 7");
         monitor.wait_output("fwmark");
-        assert!(!monitor.stdout().contains("proto 238"), "{}", monitor.stdout());
+        assert!(!monitor.stdout().lines().any(is_marked), "{}", monitor.stdout());
     });
 }
 

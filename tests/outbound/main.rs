@@ -3,9 +3,12 @@
 // The tests play etcd, whose dials are unpinned.
 #![allow(clippy::disallowed_methods)]
 
+mod differential;
 mod failover;
+mod holds;
 mod lifecycle;
 mod neighbours;
+mod never_worse;
 mod property;
 mod repairs;
 mod rig;
@@ -15,5 +18,6 @@ mod status;
 mod support;
 mod topologies;
 mod tunnel;
+mod upgrade;
 mod workarounds;
 mod writer;

@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader};
 
 use crate::support::*;
-use lab::{Run, Sourcepin, eventually};
+use lab::{Sourcepin, eventually};
 
 #[test]
 fn pods_are_reached_and_forwarded_as_before() {
@@ -121,7 +121,7 @@ fn a_table_that_is_in_use_is_not_taken_and_one_that_comes_into_use_is_left() {
             node.ip(&format!("{flag} rule add pref 32765 fwmark 7 lookup 2381"));
         }
         let shim = assert_cured(&node, &dual_config(&node, ""), &vip_cases());
-        let all_in = |table| marked(&node).iter().all(|line| line.contains(table));
+        let all_in = |table| marked(&node).iter().all(|line| format!("{line} ").contains(table));
         assert!(all_in(" 2382 "), "{}", routing(&node));
 
         ip(
@@ -162,9 +162,21 @@ fn among_five_thousand_routes_the_pin_holds_and_comes_to_rest() {
                 format!("route add {v4}\nroute add fd10:{n:x}::/64 via fd00:9::1:{:x}\n", n % 50)
             })
             .collect();
-        node.tool("ip").arg("-batch").arg(node.write("batch", batch)).run();
-        let shim = assert_cured(&node, &dual_config(&node, ""), &vip_cases());
-        assert_eq!(node.ip("-4 route show table 2380").lines().count(), 1);
+        node.ip_batch([batch]);
+        let _far = far_peer(lab);
+        ip(&node, "route add 10.50.0.0/24 via 192.168.0.1 src 192.168.9.153");
+        ip(&node, "route add fd00:50::/64 via fd00:9::1");
+        let far_cases = [(FAR[0], V4.vip, V4.pin), (FAR[1], V6.vip, V6.pin)];
+        let config = dual_config(&node, "") + &members(&FAR);
+        let shim = assert_cured(&node, &config, &[vip_cases(), far_cases].concat());
+        assert!(marked(&node).len() < 10, "{:?}", marked(&node));
+        shim.wait_output("more than 1000 IPv6 routes");
+
+        // A route to a member is still followed.
+        node.ip("route replace fd00:50::2 via fd00:9::99");
+        eventually("the copy follows", || {
+            node.ip("route get fd00:50::2 ipproto tcp dport 2380").contains("via fd00:9::99 ")
+        });
 
         // A second pass that found anything to change would go on for ever.
         node.ip("-4 rule del lookup 2380");

@@ -10,11 +10,15 @@ use ipnet::IpNet;
 use serde_json::{Value, json};
 use socket2::{Domain, Socket, Type};
 
-use crate::support::{config, marked, routing, unpin};
+use crate::support::{config, marked, members, routing, seeds, unpin};
 use lab::{Host, Lab, Run, Sourcepin};
 
 /// The kernel will not copy an IPv6 route whose gateway a later route has put on another device.
 const REFUSED: &str = "cannot add the route";
+/// `pin` fails with this where it has left a member with a source that will not do.
+const REPORTED: &str = "the kernel dials the member";
+/// The first so many destinations that are tried are members.
+const MEMBERS: usize = 8;
 
 #[test]
 fn ipv4_keeps_its_next_hops_and_gets_the_promised_source() {
@@ -27,15 +31,14 @@ fn ipv6_keeps_its_next_hops_and_gets_the_promised_source() {
 }
 
 fn try_seeds(lab: &Lab, v6: bool) {
-    let seeds = std::env::var("SEEDS").unwrap_or("0..25".to_owned());
-    let (first, end) = seeds.split_once("..").expect("SEEDS is FIRST..END");
+    let seeds = seeds(0..20);
     let mut tally = BTreeMap::new();
-    for seed in first.parse().unwrap()..end.parse().unwrap() {
+    for seed in seeds.clone() {
         Node::random(lab, seed, v6).exercise(&mut tally);
     }
     println!("{tally:?}");
-    let cases = ["corrected", "local", "spared", "unlisted", "unreachable"];
-    assert!(first != "0" || cases.iter().all(|case| tally.contains_key(case)), "too few cases");
+    let cases = ["rejected", "local", "elsewhere", "unlisted", "unreachable"];
+    assert!(seeds.start != 0 || cases.iter().all(|case| tally.contains_key(case)), "too few cases");
 }
 
 struct Node {
@@ -48,6 +51,7 @@ struct Node {
     certified: Vec<IpAddr>,
     vips: Vec<IpAddr>,
     destinations: Vec<IpNet>,
+    members: Vec<IpAddr>,
 }
 
 /// What the kernel does with a dial.
@@ -56,18 +60,20 @@ struct Answer {
     /// Of a real socket, or the errno of its `connect`.
     source: Result<IpAddr, i32>,
     next_hop: Value,
+    device: String,
     multipath: bool,
 }
 
 impl Node {
     fn random(lab: &Lab, seed: u64, v6: bool) -> Self {
-        let (addresses, certified, vips, destinations) = Default::default();
+        let (addresses, certified, vips, destinations, members) = Default::default();
         let (host, rng) = (lab.bare_host(&format!("seed{seed}")), Rng::with_seed(seed));
         // By default, newer kernels give each IPv6 socket a random hop of a multipath route.
         // Hashing the destination alone makes two answers comparable.
         host.sysctl("net.ipv6.fib_multipath_hash_fields", "2");
         host.sysctl("net.ipv6.fib_multipath_hash_policy", "3");
-        let mut node = Self { host, seed, rng, v6, addresses, certified, vips, destinations };
+        let mut node =
+            Self { host, seed, rng, v6, addresses, certified, vips, destinations, members };
         // Bridges without ports: whatever is sent goes nowhere. With no neighbour discovery, no
         // gateway is found to be dead halfway, which would change IPv6's answers.
         let mut batch: Vec<_> =
@@ -97,11 +103,10 @@ impl Node {
     /// From a small space, so that prefixes overlap. Host parts are never a subnet's edge.
     fn address(&mut self) -> IpAddr {
         let [a, b, c] = [3, 4, 6].map(|count| self.rng.u8(..count));
-        let text = match self.v6 {
-            true => {
-                format!("{}:{b}::{}", ["fd00:0:0", "fd00:0:1", "2001:db8:0"][a as usize], c + 1)
-            }
-            false => format!("10.{a}.{b}.{}", c + 1),
+        let text = if self.v6 {
+            format!("{}:{b}::{}", ["fd00:0:0", "fd00:0:1", "2001:db8:0"][a as usize], c + 1)
+        } else {
+            format!("10.{a}.{b}.{}", c + 1)
         };
         text.parse().unwrap()
     }
@@ -183,6 +188,10 @@ impl Node {
         let certified = texts(&self.certified);
         let config =
             config(&self.host, &certified.iter().map(|it| &**it).collect::<Vec<_>>(), &rest);
+        let peers = probes[..MEMBERS].iter().map(|to| SocketAddr::new(*to, 2380).to_string());
+        let peers: Vec<String> = peers.collect();
+        let config = config + &members(&peers.iter().map(String::as_str).collect::<Vec<_>>());
+        self.members = probes[..MEMBERS].to_vec();
 
         let (before, unpinned) = (routing(&self.host), self.answers(&probes, 2380));
         self.compare(&self.pin(&config), &probes, &unpinned, tally);
@@ -197,6 +206,7 @@ impl Node {
         self.compare(&said, &probes, &self.answers(&probes, 2379), tally);
         let (settled, again) = (routing(&self.host), self.pin(&config));
         let at_rest = again.contains("nothing had to change") || said.contains(REFUSED);
+        let at_rest = at_rest || (said.contains(REPORTED) && settled == routing(&self.host));
         assert!(at_rest, "seed {}: from\n{settled}to\n{}", self.seed, routing(&self.host));
         assert!(unpin(&self.host).success() && marked(&self.host).is_empty());
     }
@@ -204,7 +214,13 @@ impl Node {
     fn pin(&self, config: &str) -> String {
         let pin = Sourcepin::once(&self.host, "pin", config);
         let refused = self.v6 && pin.stderr.contains(REFUSED);
-        assert!(pin.success() || refused, "seed {}: {pin:?}\n{}", self.seed, routing(&self.host));
+        let is_explained = refused || pin.stderr.contains(REPORTED);
+        assert!(
+            pin.success() || is_explained,
+            "seed {}: {pin:?}\n{}",
+            self.seed,
+            routing(&self.host)
+        );
         pin.stdout + &pin.stderr
     }
 
@@ -215,37 +231,56 @@ impl Node {
         unpinned: &[Answer],
         tally: &mut BTreeMap<&str, usize>,
     ) {
-        let pin = self.certified[0];
-        let spared =
-            |it: &IpAddr| *it != pin && self.certified.contains(it) && !self.vips.contains(it);
+        let (pin, (subnet, pin_device)) = (self.certified[0], self.addresses[0]);
         for ((to, usual), got) in probes.iter().zip(unpinned).zip(self.answers(probes, 2380)) {
-            let listed = self.destinations.is_empty()
-                || self.destinations.iter().any(|net| net.contains(to));
-            let case = match usual.source {
-                _ if usual.next_hop.is_null() => "unreachable",
-                _ if self.addresses.iter().any(|(own, _)| own.addr() == *to) => "local",
-                _ if !listed => "unlisted",
-                Ok(source) if spared(&source) => "spared",
-                Ok(source) if source == pin => "right already",
-                // Another of its hops may have a source that is spared.
-                _ if usual.multipath
-                    && self.certified.iter().any(spared)
-                    && got.source == usual.source =>
-                {
-                    "multipath"
-                }
-                _ if said.contains(REFUSED) && got.source == usual.source => "refused",
-                _ => "corrected",
+            let is_listed = self.destinations.iter().any(|net| net.contains(to));
+            let is_member = self.members.contains(to);
+            let source = usual.source.unwrap_or(pin);
+            let is_near = subnet.contains(to) || subnet.contains(&source);
+            let (is_vip, is_certified) =
+                (self.vips.contains(&source), self.certified.contains(&source));
+            let is_on_pin_device = |address| {
+                self.addresses.iter().any(|(own, at)| own.addr() == address && *at == pin_device)
+            };
+            let (is_unchanged, is_pinned) = (got.source == usual.source, got.source == Ok(pin));
+            let is_own_address = got.source.is_ok_and(|got| !self.vips.contains(&got));
+            let may_be_left = usual.multipath || said.contains(REFUSED);
+            let (case, is_as_promised) = if usual.next_hop.is_null() {
+                ("unreachable", is_unchanged)
+            } else if self.addresses.iter().any(|(own, _)| own.addr() == *to) {
+                ("local", is_unchanged)
+            } else if !is_listed && !self.destinations.is_empty() {
+                ("unlisted", is_unchanged)
+            } else if !is_listed && !is_near && !is_member {
+                ("elsewhere", is_unchanged)
+            } else if may_be_left && is_unchanged {
+                ("multipath or refused", !is_member || !is_vip || said.contains("error: "))
+            } else if is_vip {
+                let is_excused = if is_member { said.contains(REPORTED) } else { !is_listed };
+                ("from a VIP", is_own_address || (is_unchanged && is_excused))
+            } else if !is_certified && (is_member || is_listed) {
+                ("rejected", is_pinned)
+            } else if is_certified && !is_on_pin_device(source) {
+                ("certified on another device", is_unchanged)
+            } else if is_near
+                && !is_listed
+                && usual.device == format!("e{pin_device}")
+                && is_on_pin_device(source)
+            {
+                ("on the pinned network", is_pinned)
+            } else {
+                ("either", is_pinned || is_unchanged)
             };
             *tally.entry(case).or_default() += 1;
-            let promised = if case == "corrected" { Ok(pin) } else { usual.source };
             assert!(
-                got.source == promised && got.next_hop == usual.next_hop,
+                is_as_promised && got.next_hop == usual.next_hop,
                 "seed {}: {to} is {case}\nunpinned {usual:?}\npinned {got:?}\n\
-                 certified {:?}, VIPs {:?}\n{}{}",
+                 certified {:?}, VIPs {:?}, members {:?}, destinations {:?}\n{said}\n{}{}",
                 self.seed,
                 self.certified,
                 self.vips,
+                self.members,
+                self.destinations,
                 self.host.ip("-brief address"),
                 routing(&self.host),
             );
@@ -268,6 +303,7 @@ impl Node {
         let answers = sources.iter().zip(ask("")).zip(ask("fibmatch"));
         let answers = answers.map(|((&source, path), route)| Answer {
             source,
+            device: path["dev"].as_str().unwrap_or_default().to_owned(),
             multipath: route["nexthops"].is_array(),
             next_hop: match source {
                 _ if path.is_null() => Value::Null,
@@ -288,9 +324,10 @@ impl Node {
         let (mut routes, mut found) = (Vec::new(), Value::Null);
         for value in serde_json::Deserializer::from_str(&self.ip("-json", batch)).into_iter() {
             let value: Value = value.unwrap();
-            match value[0]["ifname"] == "lo" {
-                true => routes.push(found.take()),
-                false => found = value[0].clone(),
+            if value[0]["ifname"] == "lo" {
+                routes.push(found.take());
+            } else {
+                found = value[0].clone();
             }
         }
         routes

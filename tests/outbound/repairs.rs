@@ -34,9 +34,10 @@ fn a_deleted_rule_or_route_and_a_link_bounce_are_repaired() {
         for side in SIDES {
             for fault in ["rule del lookup 2380", "route flush table 2380", "bounce"] {
                 shim.signal(Signal::SIGSTOP);
-                match fault {
-                    "bounce" => bounce(&node, "eth0"),
-                    _ => ip(&node, &format!("{} {fault}", side.flag)),
+                if fault == "bounce" {
+                    bounce(&node, "eth0");
+                } else {
+                    ip(&node, &format!("{} {fault}", side.flag));
                 }
                 // A bounce may reorder the IPv6 addresses, and so which of them wins.
                 if fault == "bounce" && side.flag == "-6" {
@@ -152,14 +153,12 @@ fn no_dial_falls_into_a_gap_while_rules_and_routes_are_replaced() {
 fn a_link_that_bounces_while_sourcepin_is_dead_is_not_routed_by_the_default() {
     lab::run(|lab| {
         let (node, _peer) = holder_and_peer(lab);
-        node.attach("eth1", "storage", &["10.7.0.1/24", "fd00:7::1/64"]);
-        let second = peer(lab.bare_host("second"));
-        second.attach("eth0", "storage", &["10.7.0.2/24", "fd00:7::2/64"]);
+        let second = second_network(lab, &node);
         ip(&second, "route add default via 10.7.0.1; route add default via fd00:7::1");
         ip(&node, "route add default via 192.168.0.99; route add default via fd00:9::99");
         let cases =
             [("10.7.0.2:2380", "10.7.0.1", V4.pin), ("[fd00:7::2]:2380", "fd00:7::1", V6.pin)];
-        drop(assert_cured(&node, &dual_config(&node, ""), &cases));
+        drop(assert_cured(&node, &(dual_config(&node, "") + &members(&SECOND)), &cases));
         bounce(&node, "eth1");
         wait_source(&node, "10.7.0.2:2380", V4.pin);
         wait_source(&node, "[fd00:7::2]:2380", "fd00:7::1");

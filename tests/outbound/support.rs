@@ -1,7 +1,8 @@
 //! A stand-in peer that says which source it saw, and the node that dials it.
 
 use std::io::{self, BufRead, BufReader, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::{IpAddr, SocketAddr, TcpStream};
+use std::ops::Range;
 use std::thread;
 use std::time::Duration;
 
@@ -100,7 +101,7 @@ pub const FAR: [&str; 2] = ["10.50.0.2:2380", "[fd00:50::2]:2380"];
 pub fn config(node: &Host, certified: &[&str], rest: &str) -> String {
     let spec = CertSpec::new(&node.name, certified);
     let certificate = Ca::new("etcd-ca").issue(node.path("peer"), spec).cert;
-    let addresses = || certified.iter().filter_map(|san| san.parse::<std::net::IpAddr>().ok());
+    let addresses = || certified.iter().filter_map(|san| san.parse::<IpAddr>().ok());
     let firsts = [addresses().find(|it| it.is_ipv4()), addresses().find(|it| it.is_ipv6())];
     let urls =
         firsts.into_iter().flatten().map(|it| format!("https://{}", SocketAddr::new(it, 2380)));
@@ -111,6 +112,64 @@ pub fn config(node: &Host, certified: &[&str], rest: &str) -> String {
         urls.collect::<Vec<_>>(),
     )
 }
+
+/// The part of etcd's settings that decides what is pinned.
+pub struct EtcdSettings {
+    pub advertised: IpAddr,
+    pub members: Vec<IpAddr>,
+    /// `None` where the peer certificate cannot be read.
+    pub certified: Option<Vec<IpAddr>>,
+    pub skips_check: bool,
+    pub uses_tls: bool,
+}
+
+impl EtcdSettings {
+    /// Writes them as etcd's environment file, and gives a config that reads it.
+    pub fn config(&self, node: &Host) -> String {
+        let ca = Ca::new("etcd-ca");
+        let certificate = self.certified.as_ref().map_or(node.path("missing.crt"), |certified| {
+            let sans: Vec<String> = certified.iter().map(IpAddr::to_string).collect();
+            let sans: Vec<&str> = sans.iter().map(String::as_str).collect();
+            ca.issue(node.path("peer"), CertSpec::new(&node.name, &sans)).cert
+        });
+        let scheme = if self.uses_tls { "https" } else { "http" };
+        let url = |host: &IpAddr| format!("{scheme}://{}", SocketAddr::new(*host, 2380));
+        let cluster = [&self.advertised].into_iter().chain(&self.members).enumerate();
+        let cluster: Vec<String> =
+            cluster.map(|(at, host)| format!("m{at}={}", url(host))).collect();
+        let variables = format!(
+            "ETCD_NAME=m0\nETCD_INITIAL_ADVERTISE_PEER_URLS={}\nETCD_INITIAL_CLUSTER={}\n\
+             ETCD_LISTEN_PEER_URLS={scheme}://0.0.0.0:2380\nETCD_PEER_CERT_FILE={}\n\
+             ETCD_PEER_TRUSTED_CA_FILE={}\nETCD_PEER_CLIENT_CERT_AUTH=true\n\
+             ETCD_EXPERIMENTAL_PEER_SKIP_CLIENT_SAN_VERIFICATION={}\n",
+            url(&self.advertised),
+            cluster.join(","),
+            certificate.display(),
+            ca.cert.display(),
+            self.skips_check,
+        );
+        let settings = node.write("etcd.env", variables);
+        format!("version: 1\nadmin:\noutbound:\netcd: {{settings: {}}}\n", settings.display())
+    }
+}
+
+/// To follow a [`config`]: the initial cluster, from addresses with their ports.
+pub fn members(peers: &[&str]) -> String {
+    let urls: Vec<String> = peers.iter().map(|peer| format!("https://{peer}")).collect();
+    format!("  initial_cluster: {urls:?}\n")
+}
+
+/// A peer at [`SECOND`] on a network of the node's `eth1`. It has no route to the pinned addresses.
+pub fn second_network(lab: &Lab, node: &Host) -> Host {
+    node.attach("eth1", "storage", &["10.7.0.1/24", "fd00:7::1/64"]);
+    let second = lab.bare_host("second");
+    second.attach("eth0", "storage", &["10.7.0.2/24", "fd00:7::2/64"]);
+    peer(second)
+}
+
+pub const SECOND: [&str; 2] = ["10.7.0.2:2380", "[fd00:7::2]:2380"];
+/// The node's addresses on the second network.
+pub const SECOND_NIC: [&str; 2] = ["10.7.0.1", "fd00:7::1"];
 
 /// An open connection to a [`peer`], and the source that the peer saw.
 pub fn dial(node: &Host, to: &str) -> io::Result<(TcpStream, String)> {
@@ -168,7 +227,18 @@ pub fn routing(node: &Host) -> String {
 
 /// The rules and routes that bear sourcepin's mark.
 pub fn marked(node: &Host) -> Vec<String> {
-    routing(node).lines().filter(|line| line.contains("proto 238")).map(str::to_owned).collect()
+    routing(node).lines().filter(|line| is_marked(line)).map(str::to_owned).collect()
+}
+
+pub fn is_marked(line: &str) -> bool {
+    line.contains("iif lo ipproto tcp dport") || line.contains(" metric 238")
+}
+
+/// `SEEDS=FIRST..END` from the environment, or else `usual`.
+pub fn seeds(usual: Range<u64>) -> Range<u64> {
+    let Ok(seeds) = std::env::var("SEEDS") else { return usual };
+    let (first, end) = seeds.split_once("..").expect("SEEDS is FIRST..END");
+    first.parse().unwrap()..end.parse().unwrap()
 }
 
 pub fn unpin(node: &Host) -> Finished {

@@ -68,7 +68,8 @@ fn a_host_address_on_loopback_is_the_source() {
         ip(&peer, "route add 10.255.0.1 via 192.168.9.140; route add fd00:ff::1 via fd00:9::140");
         let cases =
             [(V4.peer, "192.168.9.140", "10.255.0.1"), (V6.peer, "fd00:9::140", "fd00:ff::1")];
-        assert_cured(&node, &config(&node, &["10.255.0.1", "fd00:ff::1"], ""), &cases);
+        let config = config(&node, &["10.255.0.1", "fd00:ff::1"], "");
+        assert_cured(&node, &(config + &members(&[V4.peer, V6.peer])), &cases);
     });
 }
 
@@ -82,7 +83,7 @@ fn a_node_with_only_host_addresses_and_an_onlink_gateway_is_pinned() {
         ip(&node, "route add default via 192.168.0.1 dev eth0 onlink");
         ip(&node, "route add default via fd00:9::1 dev eth0 onlink");
         let cases = [(FAR[0], V4.vip, V4.pin), (FAR[1], V6.vip, V6.pin)];
-        assert_cured(&node, &dual_config(&node, ""), &cases);
+        assert_cured(&node, &(dual_config(&node, "") + &members(&FAR)), &cases);
     });
 }
 
@@ -101,14 +102,12 @@ fn every_port_of_the_peer_urls_and_the_initial_cluster_is_pinned() {
 fn a_second_certified_network_keeps_its_own_source() {
     lab::run(|lab| {
         let (node, _peer) = holder_and_peer(lab);
-        node.attach("eth1", "storage", &["10.7.0.1/24", "fd00:7::1/64"]);
-        // It has no way back to the pinned addresses, so pinning would cut it off.
-        let second = lab.bare_host("second");
-        second.attach("eth0", "storage", &["10.7.0.2/24", "fd00:7::2/64"]);
-        ip(&peer(second), "address add 10.8.0.2/32 dev lo; address add fd00:8::2/128 dev lo");
+        let second = second_network(lab, &node);
+        ip(&second, "address add 10.8.0.2/32 dev lo; address add fd00:8::2/128 dev lo");
         ip(&node, "route add 10.8.0.0/24 via 10.7.0.2; route add fd00:8::/64 via fd00:7::2");
 
         let config = config(&node, &[V4.pin, V6.pin, "10.7.0.1", "fd00:7::1"], "");
+        let config = config + &members(&[SECOND, ["10.8.0.2:2380", "[fd00:8::2]:2380"]].concat());
         let _shim = assert_cured(&node, &config, &vip_cases());
         for (to, own) in [
             ("10.7.0.2:2380", "10.7.0.1"),
@@ -132,15 +131,14 @@ fn a_declared_vip_is_not_the_source_even_if_it_is_certified() {
 }
 
 #[test]
-fn names_choose_the_address_and_spare_another_certified_one() {
+fn names_choose_the_address_and_certify_a_second_nic() {
     lab::run(|lab| {
         lab.set_hosts("192.168.9.150 node.test\n10.7.0.1 storage.node.test");
         let (node, _peer) = holder_and_peer(lab);
-        node.attach("eth1", "storage", &["10.7.0.1/24"]);
-        let second = peer(lab.bare_host("second"));
-        second.attach("eth0", "storage", &["10.7.0.2/24"]);
+        let _second = second_network(lab, &node);
         let config = config(&node, &["node.test", "storage.node.test"], "")
             .replace("peer_urls: []", "peer_urls: [https://node.test:2380]");
+        let config = config + &members(&SECOND[..1]);
         let _shim = assert_cured(&node, &config, &[(V4.peer, V4.vip, V4.pin)]);
         assert_eq!(source(&node, "10.7.0.2:2380"), "10.7.0.1");
     });
@@ -170,7 +168,7 @@ fn a_multipath_route_keeps_all_its_hops() {
         node.ip("route add default mtu 1400 nexthop via fd00:9::1 weight 3 nexthop via fd00:9::2");
         let cases = [(FAR[0], V4.vip, V4.pin), (FAR[1], V6.vip, V6.pin)];
         let _shim = assert_cured(&node, &dual_config(&node, ""), &cases);
-        let copy = node.ip("-6 route show default table 2380");
+        let copy = node.ip("-6 route show default table 2480");
         for part in ["mtu 1400", "fd00:9::1 dev eth0 weight 3", "fd00:9::2 dev eth0 weight 1"] {
             assert!(copy.contains(part), "{copy}");
         }

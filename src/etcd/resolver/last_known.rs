@@ -39,12 +39,6 @@ impl LastKnown {
         self.changed.notified().await;
     }
 
-    /// Whether some empty answer only means that its look-up has not ended.
-    pub(crate) fn is_pending(&self) -> bool {
-        self.resolver.forward.awaits_a_first_answer()
-            || self.resolver.reverse.awaits_a_first_answer()
-    }
-
     async fn answer<A: Clone + Ord + Send + Sync + 'static>(
         &self,
         (last, age): (LastAnswer<A>, Age),
@@ -62,6 +56,11 @@ impl LastKnown {
 }
 
 impl Names for LastKnown {
+    fn is_pending(&self) -> bool {
+        self.resolver.forward.awaits_a_first_answer()
+            || self.resolver.reverse.awaits_a_first_answer()
+    }
+
     async fn reverse(&self, address: IpAddr) -> Vec<String> {
         let resolver = self.resolver.clone();
         let last = resolver.reverse.last_answer(address);

@@ -63,3 +63,21 @@ fn an_undeclared_vip_does_not_undo_an_earlier_choice() {
     let previous = Pins { v4: Some([192, 168, 9, 150].into()), v6: None };
     assert!(run(&policy, "", &none, previous).starts_with("192.168.9.150: "));
 }
+
+#[test]
+fn an_absent_address_is_awaited_and_no_other_takes_its_place() {
+    let both = "10.0.0.1 192.168.9.150";
+    let (none, earlier) = (Pins::default(), Pins { v4: Some([10, 0, 0, 1].into()), v6: None });
+    for (evidence, previous) in [
+        (evidence("10.0.0.1", "", both), none),
+        (evidence("10.0.0.1", both, both), none),
+        (evidence(both, "", both), earlier),
+        (evidence("", "", both), earlier),
+    ] {
+        let got = run(&SourcePolicy::Auto, "", &evidence, previous);
+        assert!(
+            got.starts_with("none only") && got.contains("names 10.0.0.1, which this"),
+            "{got}"
+        );
+    }
+}

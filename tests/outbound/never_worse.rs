@@ -1,0 +1,227 @@
+//! Nodes that work without sourcepin, and must go on working with it.
+
+use std::io::Write;
+use std::net::{Ipv6Addr, SocketAddrV6, TcpStream};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread::{self, sleep};
+use std::time::Duration;
+
+use lab::{Ca, CertSpec, Cluster, Host, Lab, Member, Run, Sourcepin, Version, binary, eventually};
+use socket2::{Domain, Protocol, Socket, Type};
+
+use crate::support::*;
+use crate::writer::Client;
+
+/// Three members with a leg on each of two networks, and strict reverse path filtering. The first
+/// advertises its address on one network, and the others theirs on the other.
+fn cluster_on_two_networks(lab: &Lab) -> Cluster {
+    let host = |last: u8| {
+        let host = lab.host(&format!("m{last}"), &[&format!("192.168.9.{last}/24")]);
+        host.attach("eth1", "storage", &[&format!("10.50.0.{last}/24")]);
+        host.sysctl("net.ipv4.conf.all.rp_filter", "1");
+        host
+    };
+    let nodes =
+        [(host(150), "192.168.9.150"), (host(151), "10.50.0.151"), (host(152), "10.50.0.152")];
+    Cluster::on(&nodes, Ca::new("etcd-ca"), Version::V3_5)
+}
+
+fn assert_all_write_after_a_restart(cluster: &mut Cluster) {
+    cluster.members.iter_mut().for_each(Member::start);
+    for member in &cluster.members {
+        let mut client = Client::of(member);
+        eventually("the member writes", || client.put(Duration::from_secs(1)).is_ok());
+    }
+}
+
+/// Starts sourcepin beside each member, having seen the cluster work without.
+fn assert_works_without_and_with(
+    mut cluster: Cluster,
+    config: impl Fn(&Member) -> String,
+) -> Vec<Sourcepin> {
+    cluster.members.iter_mut().for_each(|member| _ = member.set("election-timeout", "1000"));
+    assert_all_write_after_a_restart(&mut cluster);
+    let start = |member: &Member| Sourcepin::start(&member.host, &config(member));
+    let shims = cluster.members.iter().map(start).collect();
+    assert_all_write_after_a_restart(&mut cluster);
+    shims
+}
+
+fn plain_config(member: &Member) -> String {
+    format!("version: 1\n{}outbound:\nadmin:\n", member.settings())
+}
+
+#[test]
+fn a_cluster_on_two_networks_with_the_san_check_off_keeps_all_its_members() {
+    lab::run(|lab| {
+        let mut cluster = cluster_on_two_networks(lab);
+        for member in &mut cluster.members {
+            member.set("experimental-peer-skip-client-san-verification", "true");
+        }
+        assert_works_without_and_with(cluster, plain_config);
+    });
+}
+
+#[test]
+fn a_cluster_on_two_networks_with_http_peers_keeps_all_its_members() {
+    lab::run(|lab| {
+        let mut cluster = cluster_on_two_networks(lab);
+        for member in &mut cluster.members {
+            member.use_http_for_peers();
+        }
+        assert_works_without_and_with(cluster, plain_config);
+    });
+}
+
+#[test]
+fn a_cluster_on_two_networks_with_an_unreadable_certificate_keeps_its_members_and_is_told() {
+    lab::run(|lab| {
+        let cluster = cluster_on_two_networks(lab);
+        for (member, last) in cluster.members.iter().zip(150..) {
+            let both = [&*format!("192.168.9.{last}"), &format!("10.50.0.{last}")];
+            cluster.ca.issue(member.host.path("pki/peer"), CertSpec::new(&member.host.name, &both));
+        }
+        let shims = assert_works_without_and_with(cluster, |member| {
+            let manifest = std::fs::read_to_string(member.manifest()).unwrap();
+            let copy = member.host.write("copy.yaml", manifest.replace("peer.crt", "hidden.crt"));
+            format!("version: 1\netcd: {{settings: {}}}\noutbound:\nadmin:\n", copy.display())
+        });
+        shims[0].wait_output("member 10.50.0.151 are left alone, and leave from 10.50.0.150");
+    });
+}
+
+#[test]
+fn a_stranger_on_a_second_network_is_reached_as_before() {
+    lab::run(|lab| {
+        let (node, _peer) = holder_and_peer(lab);
+        let _second = second_network(lab, &node);
+        let sources = || SECOND.map(|to| source(&node, to));
+        assert_eq!(sources(), SECOND_NIC);
+        let shim = assert_cured(&node, &dual_config(&node, ""), &vip_cases());
+        assert_eq!(sources(), SECOND_NIC);
+        drop(shim);
+        assert_eq!(sources(), SECOND_NIC);
+    });
+}
+
+#[test]
+fn a_network_that_comes_up_after_the_pin_is_not_taken_for_the_default_routes() {
+    lab::run(|lab| {
+        let (node, _peer) = holder_and_peer(lab);
+        let _far = far_peer(lab);
+        ip(&node, "route add default via 192.168.0.1 src 192.168.9.153");
+        ip(&node, "route add default via fd00:9::1");
+        let cases = [(FAR[0], V4.vip, V4.pin), (FAR[1], V6.vip, V6.pin)];
+        drop(assert_cured(&node, &dual_config(&node, ""), &cases));
+        let _second = second_network(lab, &node);
+        assert_eq!(SECOND.map(|to| source(&node, to)), SECOND_NIC);
+        assert_eq!(FAR.map(|to| source(&node, to)), [V4.pin, V6.pin]);
+    });
+}
+
+#[test]
+fn a_renewal_of_the_pinned_address_moves_nothing_to_another_nic() {
+    lab::run(|lab| {
+        let (node, _peer) = node_and_peer(lab, &[V4.pin_net]);
+        let _second = second_network(lab, &node);
+        let mut streams: Vec<TcpStream> = (0..6).map(|_| dial(&node, V4.peer).unwrap().0).collect();
+        let mut renew = |meanwhile: &dyn Fn()| {
+            node.ip("address del 192.168.9.150/16 dev eth0");
+            meanwhile();
+            sleep(Duration::from_secs(1));
+            node.ip("address add 192.168.9.150/16 dev eth0");
+            streams.iter_mut().for_each(|stream| stream.write_all(b"alive").unwrap());
+        };
+        renew(&|| {});
+
+        let shim = Sourcepin::start(&node, &config(&node, &[V4.pin, SECOND_NIC[0]], ""));
+        renew(&|| wait_unready(&shim, "names 192.168.9.150, which this node does not have"));
+        shim.wait_ready();
+        assert!(!shim.stderr().contains("pinned 10.7.0.1"), "{}", shim.stderr());
+    });
+}
+
+#[test]
+fn pin_waits_for_the_advertised_address_and_takes_no_other() {
+    lab::run(|lab| {
+        let (node, _peer) = node_and_peer(lab, &[V4.vip_net]);
+        let _second = second_network(lab, &node);
+        let (before, config) = (routing(&node), config(&node, &[V4.pin, SECOND_NIC[0]], ""));
+        let early = Sourcepin::once(&node, "pin", &config);
+        assert!(early.code == Some(1) && early.stderr.contains("names 192.168.9.150"), "{early:?}");
+        assert_eq!(routing(&node), before);
+        assert_eq!(source(&node, V4.peer), V4.vip);
+
+        let pin_within = |limit| {
+            let mut command = node.command(binary());
+            command.args(["pin", "--wait", limit, "--config"]).arg(node.path("sourcepin.yaml"));
+            command
+        };
+        assert_eq!(pin_within("300ms").finish().code, Some(1));
+        let mut waiting = pin_within("60s").background("sourcepin pin");
+        sleep(Duration::from_millis(500));
+        node.ip("address add 192.168.9.150/16 dev eth0");
+        assert!(waiting.wait_exit().success());
+        assert_eq!(source(&node, V4.peer), V4.pin);
+    });
+}
+
+/// Advertises `router` as a default router every 300 ms, with a lifetime of 3 s, while the flag is set.
+fn advertise(router: &Host, is_preferred: bool) -> Arc<AtomicBool> {
+    let is_on = Arc::new(AtomicBool::new(true));
+    let flag = is_on.clone();
+    router.thread(move || {
+        let socket = Socket::new(Domain::IPV6, Type::RAW, Some(Protocol::ICMPV6)).unwrap();
+        socket.set_multicast_hops_v6(255).unwrap();
+        let device = nix::net::if_::if_nametoindex("eth0").unwrap();
+        let all_nodes = SocketAddrV6::new(Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1), 0, 0, device);
+        let preference = if is_preferred { 0x08 } else { 0 };
+        let advertisement = [134, 0, 0, 0, 64, preference, 0, 3, 0, 0, 0, 0, 0, 0, 0, 0];
+        loop {
+            if flag.load(Relaxed) {
+                let _ = socket.send_to(&advertisement, &all_nodes.into());
+            }
+            thread::sleep(Duration::from_millis(300));
+        }
+    });
+    is_on
+}
+
+#[test]
+fn a_dial_fails_over_when_the_preferred_ipv6_router_expires() {
+    lab::run(|lab| {
+        let (node, _peer) = holder_and_peer(lab);
+        let (backup, _far) = far_peer(lab);
+        let preferred =
+            router(lab, "preferred", &["fe80::2/64", "fd00:9::2/64"], &["fd00:50::3/64"]);
+        preferred.ip("-6 address flush dev eth0 scope link");
+        preferred.ip("address add fe80::2/64 dev eth0");
+        let (_backup_is_on, is_on) = (advertise(&backup, false), advertise(&preferred, true));
+        let goes_by_preferred = |port: u16| {
+            let query = format!("route get fd00:50::2 ipproto tcp dport {port}");
+            node.tool("ip").args(query.split(' ')).finish().stdout.contains("via fe80::2 ")
+        };
+        let expire = |meanwhile: &dyn Fn()| {
+            is_on.store(true, Relaxed);
+            eventually("the preferred router is used", || {
+                goes_by_preferred(2379) && goes_by_preferred(2380)
+            });
+            meanwhile();
+            is_on.store(false, Relaxed);
+            eventually("its lifetime ends", || !goes_by_preferred(2379));
+            assert!(!goes_by_preferred(2380), "the copy outlived its original\n{}", routing(&node));
+            source(&node, FAR[1])
+        };
+        assert_eq!(expire(&|| {}), V6.vip);
+
+        let shim = Sourcepin::start(&node, &dual_config(&node, ""));
+        expire(&|| {
+            // Longer than the lifetime, so only a copy that is renewed is still there.
+            sleep(Duration::from_millis(3500));
+            wait_source(&node, FAR[1], V6.pin);
+        });
+        wait_source(&node, FAR[1], V6.pin);
+        expire(&|| shim.signal(lab::Signal::SIGKILL));
+    });
+}

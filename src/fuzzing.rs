@@ -13,6 +13,7 @@ use crate::etcd::{Resolver, Settings, Url};
 use crate::files::Files;
 use crate::pki::{Certificate, Host};
 use crate::text::{self, Escaped};
+use crate::vips;
 use crate::wire::{HelloReader, MAX_OPENING, ProxyHeader};
 
 /// The answer is the same whether the bytes come at once or one by one.
@@ -47,6 +48,13 @@ pub fn etcd_settings(input: &[u8]) {
     if let Err(error) = Settings::load(&in_a_file("input", input), &mut Files::default()) {
         assert_inert(error);
     }
+}
+
+/// A keepalived.conf gives VIPs, and warnings that are safe to print.
+pub fn keepalived(input: &[u8]) {
+    let mut found = vips::Found::default();
+    vips::keepalived::read(&in_a_file("input", input), "node", &mut Files::default(), &mut found);
+    found.warnings.iter().for_each(assert_inert);
 }
 
 /// What `explain` does with a file: every line of every finding is safe to print.
@@ -145,6 +153,7 @@ mod tests {
             proxy_header,
             config,
             etcd_settings,
+            keepalived,
             logs,
             database,
             small_parsers

@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_yaml::{Mapping, Value};
 
 use super::{ConfigArg, Exit, block_on, fail, print, warn};
-use crate::config::{Callers, Config, Kind, Listener, Mode, Termination};
+use crate::config::{Callers, Config, Kind, Listener, Mode, Problem, Termination};
 use crate::files::Files;
 use crate::node::{AddrSet, Choice, Netlink, net_text};
 use crate::pki::Certificate;
@@ -31,7 +31,10 @@ async fn report(config: &Config) -> Exit {
     if let Some(file) = config.unreadable.iter().find(|file| file.may_be_typo) {
         return fail(Exit::Usage, &file.problem);
     }
-    config.all_warnings().for_each(warn);
+    // A listener's fault is printed below, as an error.
+    let faults: Vec<_> = config.listeners.iter().filter_map(|it| it.fault(None)).collect();
+    let is_fault = |warning: &&Problem| faults.iter().any(|it| warning.to_string().ends_with(it));
+    config.all_warnings().filter(|warning| !is_fault(warning)).for_each(warn);
     let choice = match Netlink::connect() {
         Ok(netlink) => crate::route::choose_source(config, &netlink).await,
         Err(error) => return fail(Exit::Failed, format_args!("cannot ask the kernel: {error}")),

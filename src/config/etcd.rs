@@ -89,11 +89,14 @@ fn find_settings(loader: &mut Loader<'_>) -> Reading {
 
 /// A TLS rule is left out here: the listeners that would enforce it report it.
 fn warn_of_unresolved(loader: &mut Loader<'_>, settings: &Settings) {
-    let is_rule = |name: &&String| RULES.iter().any(|rule| rule.flag == *name);
+    // OpenShift always computes `--initial-cluster` at start-up, and members are learnt elsewhere.
+    let is_exempt =
+        |name: &&String| *name == "initial-cluster" || RULES.iter().any(|rule| rule.flag == *name);
     let shown = |name: &String| {
         if settings.opaque.contains(name) { name.clone() } else { format!("--{name}") }
     };
-    let unknown: Vec<_> = settings.unresolved.iter().filter(|it| !is_rule(it)).map(shown).collect();
+    let unknown: Vec<_> =
+        settings.unresolved.iter().filter(|it| !is_exempt(it)).map(shown).collect();
     if !unknown.is_empty() {
         let unknown = crate::text::list(unknown);
         let advice = "give explicit keys such as `etcd.peer_urls` and `etcd.peer_cert`";

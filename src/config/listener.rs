@@ -49,6 +49,9 @@ pub(super) fn resolve(
         upstream,
         kind,
     };
+    if let Some(fault) = listener.fault(None).filter(|_| listener.claimed_by.is_none()) {
+        entry.warn(if listener.is_peers() { "peers" } else { "terminate" }, fault);
+    }
     let mut enforced = listener.enforce.iter();
     let idle =
         enforced.find(|check| matches!(check, CheckName::SourceSan | CheckName::OriginalSourceSan));

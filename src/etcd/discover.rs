@@ -37,8 +37,8 @@ pub(crate) enum SettingsSource {
 /// The distribution's settings file, else the running etcd. `files` learns every place in which
 /// a better answer could appear.
 pub(crate) fn discover(files: &mut Files) -> Discovered {
-    let distribution = Distribution::detect().unwrap_or(Distribution::Kubeadm);
-    let path = distribution.settings_file();
+    let distribution = Distribution::detect();
+    let path = distribution.and_then(Distribution::settings_file);
     let from_file = path.as_deref().map(|path| Settings::load(path, files));
     let from_file = from_file.unwrap_or(Err(SettingsError::NotFound));
     // A package's untouched unit says nothing of an etcd that is started some other way.
@@ -54,7 +54,7 @@ pub(crate) fn discover(files: &mut Files) -> Discovered {
             Discovered { settings, source: SettingsSource::File(path.unwrap_or_default()) }
         }
         Err(error) => Discovered {
-            settings: usual_settings(distribution, files),
+            settings: distribution.map(|it| usual_settings(it, files)).unwrap_or_default(),
             source: SettingsSource::Missing { path, error },
         },
     }

@@ -1,7 +1,7 @@
 //! The VIPs that keepalived and kube-vip are set to add, read from their own configuration.
 
 mod find;
-mod keepalived;
+pub(crate) mod keepalived;
 mod kube_vip;
 mod vip;
 

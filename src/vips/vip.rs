@@ -66,6 +66,9 @@ impl Vip {
 
 impl Found {
     pub(super) fn add(&mut self, vip: Vip) {
+        if self.vips.contains(&vip) {
+            return;
+        }
         if self.vips.len() < MAX_VIPS {
             self.vips.push(vip);
         } else {

@@ -36,7 +36,7 @@ pub(crate) fn launch(text: &str, program: &str) -> Result<Option<Launch>, Format
         Some(invocation) => launch.add_invocation(invocation),
         // The image's own entry point.
         None if items(&container["command"]).next().is_none() => launch.add_arguments(&words),
-        None => launch.opaque.push("command".to_owned()),
+        None => launch.opaque.push("the container's command".to_owned()),
     }
     if items(&container["envFrom"]).next().is_some() {
         launch.opaque.push("envFrom".to_owned());

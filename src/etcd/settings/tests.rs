@@ -174,7 +174,7 @@ ETCD_PEER_CLIENT_CERT_AUTH=maybe\nETCD_TLS_MIN_VERSION=1.3\nETCD_NAME=$(hostname
         ["name", "listen-peer-urls", "peer-client-cert-auth", "tls-min-version", "NO_PROXY"];
     assert_eq!(settings.unresolved, named);
     let wrapped = pod(json!({"name": "etcd", "command": ["/start.sh"], "envFrom": [{}]}));
-    assert_eq!(load(&wrapped).unresolved, ["command", "envFrom"]);
+    assert_eq!(load(&wrapped).unresolved, ["the container's command", "envFrom"]);
 }
 
 /// Each of these gives etcd a CRL. It must be found, or else its absence must not be believed.

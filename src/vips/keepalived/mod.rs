@@ -5,5 +5,5 @@ mod files;
 mod instances;
 mod pasted;
 
-pub(super) use files::read;
+pub(crate) use files::read;
 pub(crate) use pasted::Keepalived;

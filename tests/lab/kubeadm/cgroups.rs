@@ -10,10 +10,12 @@ use nix::unistd::Pid;
 
 use crate::{PATIENCE, Signal};
 
-pub(super) struct Cgroups(pub(super) Vec<PathBuf>);
+/// Dropping it ends the processes in them.
+pub struct Cgroups(pub Vec<PathBuf>);
 
 impl Cgroups {
-    pub(super) fn new() -> Self {
+    #[allow(clippy::new_without_default)]
+    pub fn new() -> Self {
         let name = format!("sourcepin-lab-{:08x}", fastrand::u32(..));
         let mut made = Self(Vec::new());
         for parent in parents() {

@@ -147,7 +147,7 @@ impl Service {
         });
         match call {
             Some(call) => launch.add_invocation(call),
-            None => launch.opaque.push("ExecStart".to_owned()),
+            None => launch.opaque.push("the program that ExecStart runs".to_owned()),
         }
     }
 

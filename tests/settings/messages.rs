@@ -1,0 +1,71 @@
+//! What `check` prints, word for word. `INSTA_UPDATE=always` accepts a change.
+
+use std::fmt::Write;
+
+use lab::{Finished, Sourcepin, VIP};
+
+use crate::node::Node;
+
+fn shown(finished: &Finished) -> String {
+    format!("{}{}[exit {}]\n", finished.stderr, finished.stdout, finished.code.unwrap())
+}
+
+#[test]
+fn check_prints_the_resolved_config() {
+    lab::run(|lab| {
+        let node = Node::new(lab).with_kubeadm();
+        let keepalived =
+            format!("vrrp_instance api {{\nvirtual_ipaddress {{\n{VIP}/22\n$SECOND\n}}\n}}");
+        lab::write("/etc/keepalived/keepalived.conf", keepalived);
+        let listeners = "find_vips: false
+vips: [192.168.9.153/22]
+etcd: {settings: auto, tls_min_version: TLS1.3}
+listeners:
+  - {name: haproxy, listen: '192.168.9.150:12379', upstream: '127.0.0.1:2379', allow_from: [192.168.9.0/24]}
+  - {name: peers, listen: '192.168.9.150:12380', upstream: '192.168.9.150:2380', peers: {}}";
+        insta::with_settings!({filters => vec![(r"expires: .*", "expires: TIME")]}, {
+            insta::assert_snapshot!("no_config", shown(&node.sourcepin("check")));
+            insta::assert_snapshot!("listeners", shown(&Sourcepin::once(&node.host, "check", listeners)));
+        });
+    });
+}
+
+#[test]
+fn each_mistake_gets_its_message() {
+    lab::run(|lab| {
+        let node = Node::new(lab).with_kubeadm();
+        lab::write("/etc/etcd.service", "[Service]\nExecStart=/opt/start-etcd\n");
+        let peers = "source: 192.168.9.150
+etcd:
+  settings: /etc/etcd.service
+  peer_cert: /etc/kubernetes/pki/etcd/peer.crt
+  peer_key: /etc/kubernetes/pki/etcd/peer.key
+  peer_ca: /etc/kubernetes/pki/etcd/ca.crt
+listeners: [{name: a, listen: '0.0.0.0:2380', upstream: '127.0.0.1:12380', peers: {}}]";
+        let mut all = String::new();
+        for config in [
+            "",
+            "version: 2",
+            "version: 1\noutbund:",
+            "outbound:\n  mode: rout",
+            "outbound:\n  peer_ports: [70000]",
+            "admin:\n\tlisten: 127.0.0.1:1",
+            "admin:\n  listen: [::1]:2391",
+            "vips: 192.168.9.153",
+            "vips: [192.168.9.153]\nsource: 192.168.9.153",
+            "timeouts: {connect: 3}",
+            "etcd: {settings: /etc/absent.yaml}",
+            "etcd: {settings: /etc/hosts}",
+            "etcd: {peer_cert: /etc/kubernetes/pki/etcd/peer.key}",
+            "listeners: [{name: a, listen: '0.0.0.0:12379', upstream: '127.0.0.1:2379'}]",
+            "listeners: [{name: a, listen: '0.0.0.0:12380', upstream: '192.168.9.150:2380'}]",
+            peers,
+        ] {
+            let check = Sourcepin::once(&node.host, "check", config);
+            let check = Finished { stdout: String::new(), ..check };
+            let quoted: String = config.lines().flat_map(|line| ["> ", line, "\n"]).collect();
+            writeln!(all, "{quoted}{}", shown(&check).replace("/run/lab/master1/", "")).unwrap();
+        }
+        insta::assert_snapshot!("mistakes", all);
+    });
+}

@@ -1,0 +1,161 @@
+//! A listener that ends TLS never lets in a certificate that etcd has revoked.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::PathBuf;
+
+use lab::{Cert, CertSpec, Lab, Sourcepin, TlsClient, Version, eventually};
+
+use crate::node::{ADDRESS, Node};
+use crate::service_manager::ServiceManager;
+
+const UNIT: &str = "/etc/systemd/system/etcd.service";
+const DIRECT: &str = "192.168.9.150:2379";
+const LISTENER: &str = "192.168.9.150:12379";
+
+/// systemd runs etcd, and a CRL revokes one of two clients.
+struct Rig {
+    node: Node,
+    systemd: ServiceManager,
+    clients: [Cert; 2],
+    crl: PathBuf,
+}
+
+impl Rig {
+    fn new(lab: &Lab) -> Self {
+        let node = Node::new(lab);
+        node.certify("/etc/etcd/server.crt");
+        let clients = ["good", "revoked"].map(|stem| node.ca.issue(stem, CertSpec::client("api")));
+        let crl = node.ca.revoke(&[&clients[1]]);
+        Self { systemd: ServiceManager::start(&node.host), node, clients, crl }
+    }
+
+    fn command(&self) -> String {
+        format!(
+            "{} --data-dir=/var/lib/etcd --heartbeat-interval=20 --election-timeout=100 \
+             --listen-client-urls=https://{DIRECT} --advertise-client-urls=https://{DIRECT} \
+             --cert-file=/etc/etcd/server.crt --key-file=/etc/etcd/server.key \
+             --trusted-ca-file=/etc/etcd/ca.crt --client-cert-auth",
+            Version::V3_5.etcd().display()
+        )
+    }
+
+    /// Without sourcepin, the revoked certificate is refused.
+    fn start_etcd(&self, service: &str) {
+        lab::write(
+            UNIT,
+            format!("[Service]\nKillSignal=SIGKILL\nStandardOutput=null\n{service}\n"),
+        );
+        self.systemd.restart("etcd.service");
+        eventually("etcd serves", || self.admitted(DIRECT)[0]);
+        assert_eq!(self.admitted(DIRECT), [true, false]);
+    }
+
+    fn config(&self, keys: &str) -> String {
+        format!(
+            "source: {ADDRESS}
+admin:
+etcd: {{settings: {UNIT}{keys}}}
+listeners:
+  - name: clients
+    listen: {LISTENER}
+    upstream: {DIRECT}
+    terminate:
+      certificates: [{{cert: /etc/etcd/server.crt, key: /etc/etcd/server.key}}]
+      ca: /etc/etcd/ca.crt
+      clients: [{{cn: api, {}}}]
+",
+            self.clients[0].yaml()
+        )
+    }
+
+    fn admitted(&self, to: &str) -> [bool; 2] {
+        self.clients.each_ref().map(|client| {
+            let tls = TlsClient::new(&self.node.ca.cert, Some(client));
+            let answer =
+                self.node.host.connect(to).and_then(|tcp| tls.get(tcp, ADDRESS, "/version"));
+            answer.is_ok_and(|answer| answer.status == 200)
+        })
+    }
+}
+
+#[test]
+fn a_crl_behind_a_comment_in_a_drop_in_or_in_an_environment_file_is_enforced() {
+    lab::run(|lab| {
+        let rig = Rig::new(lab);
+        let (command, crl) = (rig.command(), rig.crl.display());
+        let variable = format!("ETCD_CLIENT_CRL_FILE={crl}");
+        lab::write("/etc/etcd/env", &variable);
+        for (service, drop_in) in [
+            (
+                format!("ExecStart={command} \\\n# Revoked clients.\n --client-crl-file={crl}"),
+                String::new(),
+            ),
+            (format!("ExecStart={command}"), format!("[Service]\nEnvironment={variable}")),
+            (format!("ExecStart={command}"), "[Service]\nEnvironmentFile=/etc/etcd/env".to_owned()),
+        ] {
+            lab::write(format!("{UNIT}.d/crl.conf"), &drop_in);
+            rig.start_etcd(&service);
+            let _shim = Sourcepin::start(&rig.node.host, &rig.config(""));
+            assert_eq!(rig.admitted(LISTENER), [true, false], "{service}\n{drop_in}");
+        }
+    });
+}
+
+#[test]
+fn while_a_rule_is_unknown_the_listener_refuses_and_names_the_keys_that_settle_it() {
+    lab::run(|lab| {
+        let rig = Rig::new(lab);
+        let crl = rig.crl.display();
+        lab::write("/opt/start-etcd", format!("exec {} --client-crl-file={crl}", rig.command()));
+        lab::write(UNIT, format!("[Service]\nExecStart={}\n", rig.command()));
+        let shim = Sourcepin::start(&rig.node.host, &rig.config(""));
+
+        // The unit now runs a script, which could pass etcd anything.
+        rig.start_etcd("ExecStart=/bin/sh /opt/start-etcd");
+        let why = shim.wait_status("/readyz", 503).body;
+        let is_refused = || {
+            rig.node
+                .host
+                .connect(LISTENER)
+                .is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
+        };
+        eventually("the port is closed", is_refused);
+        let keys = [
+            ("client_crl", &*crl.to_string()),
+            ("client_allowed_hostnames", "[]"),
+            ("tls_min_version", "TLS1.2"),
+            ("tls_max_version", "TLS1.3"),
+            ("cipher_suites", "[]"),
+        ];
+        assert!(keys.iter().all(|(key, _)| why.contains(&format!("`etcd.{key}`"))), "{why}");
+        assert!(shim.stderr().contains("refuses connections"));
+
+        let written = keys.map(|(key, value)| format!(", {key}: {value}"));
+        shim.rewrite(&rig.config(&written.concat()));
+        shim.wait_ready();
+        eventually("the port is open", || !is_refused());
+        assert_eq!(rig.admitted(LISTENER), [true, false]);
+        drop(shim);
+
+        let check = |keys: &str| Sourcepin::once(&rig.node.host, "check", rig.config(keys));
+        let partial = check(&written[1..].concat());
+        assert_eq!(partial.code, Some(1));
+        assert!(
+            partial.stderr.contains("or set `etcd.client_crl` (a file, or none)\n"),
+            "{partial:?}"
+        );
+        assert!(check(&format!(", client_crl: none{}", written[1..].concat())).success());
+
+        // The same holds from the start, and when there are no settings at all.
+        fs::remove_file(UNIT).unwrap();
+        let shim = Sourcepin::spawn(&rig.node.host, &rig.config(""));
+        eventually("it says why", || {
+            rig.node
+                .host
+                .get(&shim.admin, "/readyz")
+                .is_ok_and(|it| it.body.contains("could not be read"))
+        });
+        assert!(is_refused());
+    });
+}

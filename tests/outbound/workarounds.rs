@@ -48,7 +48,7 @@ rows! {
 impl Arrangement {
     fn title(self) -> &'static str {
         match self {
-            Self::NoShim => "No shim",
+            Self::NoShim => "Nothing done",
             Self::VipInSans => "The VIP added to the SANs",
             Self::SkipVerification => "`--peer-skip-client-san-verification`",
             Self::Snat => "SNAT to the node's address",

@@ -39,6 +39,9 @@ impl ConfigError {
             let twice = format!("{key}.{}", twice.trim_end_matches('`'));
             line = super::locate::line(text, &twice).or(line);
         }
+        // The parser notices a no-break space after a colon only on a later line.
+        let no_break = text.lines().position(|line| line.contains(":\u{a0}")).map(|at| at + 1);
+        line = no_break.filter(|at| Some(*at) < line).or(line);
         if let Some(hint) = line.and_then(|line| hint(text.lines().nth(line - 1)?)) {
             message = format!("{message} ({hint})");
         }

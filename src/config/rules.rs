@@ -93,6 +93,10 @@ pub(super) fn of(callers: &Callers) -> impl Iterator<Item = &'static Rule> {
     RULES.iter().filter(move |rule| rule.port == port || rule.port == Port::Both)
 }
 
+pub(super) fn crl(callers: &Callers) -> &'static Rule {
+    of(callers).find(|rule| rule.flag.ends_with("-crl-file")).expect("each port has a CRL rule")
+}
+
 impl Rule {
     pub(super) fn is_among(&self, flags: &[String]) -> bool {
         flags.iter().any(|flag| flag == self.flag)

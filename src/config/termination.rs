@@ -1,6 +1,7 @@
 //! A listener's `terminate` or `peers` section.
 
 use std::collections::BTreeMap;
+use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -13,7 +14,7 @@ use super::model::{Callers, Termination};
 use super::rules::{self, Rule};
 use crate::etcd::{TlsSettings, Url};
 use crate::node::{AddrSet, net_text};
-use crate::pki::{Crl, Host, Identity, Trust};
+use crate::pki::{Crl, Host, Identity, PkiError, Trust};
 use crate::text::{self, Escaped};
 
 impl ListenerLoader<'_, '_> {
@@ -128,15 +129,23 @@ impl ListenerLoader<'_, '_> {
         upstream_hosts: Vec<Host>,
         callers: Callers,
     ) -> Result<Termination, ConfigError> {
-        let unknown_rules = self.unknown_rules(key, &callers);
+        let mut unknown_rules = self.unknown_rules(key, &callers);
         if self.etcd.settings.tls_versions.cross() {
             let cause = "the least TLS version is 1.3 and the greatest 1.2, so only 1.3 is accepted; \
                          see etcd's --tls-*-version and the keys `etcd.tls_*_version`";
             self.warn(key, cause.to_owned());
         }
-        let crl = rules.crl.as_deref().map(|path| Crl::load(path, self.loader.files));
+        let mut crl = None;
+        if let Some(path) = &rules.crl {
+            match Crl::load(path, self.loader.files) {
+                Ok(list) => crl = Some(list),
+                Err(error) => {
+                    unknown_rules = Some(self.unreadable_crl(key, path, error, &callers)?)
+                }
+            }
+        }
         Ok(Termination {
-            crl: crl.transpose().map_err(|error| self.error(key, error))?,
+            crl,
             allowed_cns: rules.allowed_cns.clone(),
             allowed_hostnames: rules.allowed_hostnames.iter().map(|name| Host::new(name)).collect(),
             versions: self.etcd.settings.tls_versions,
@@ -147,6 +156,28 @@ impl ListenerLoader<'_, '_> {
             callers,
             unknown_rules,
         })
+    }
+
+    /// Why the listener must stay closed. An error would be worse: a reload would be refused, and
+    /// the listener would go on without a CRL that etcd has just been given.
+    fn unreadable_crl(
+        &mut self,
+        key: &str,
+        path: &Path,
+        error: PkiError,
+        callers: &Callers,
+    ) -> Result<String, ConfigError> {
+        let rule = rules::crl(callers);
+        if self.etcd.written_rules.contains(&rule.flag) {
+            return Err(self.error(key, error));
+        }
+        let why = format!("{error}. Correct that, or set `{}` to a copy of etcd's CRL", rule.key);
+        // A list that is being replaced keeps the old one in force. One that only etcd may read
+        // could revoke anyone.
+        if !matches!(&error, PkiError::File(it) if it.cause.kind() == ErrorKind::PermissionDenied) {
+            self.loader.note_unreadable(path, error, false);
+        }
+        Ok(why)
     }
 
     /// Why the listener must stay closed: it could let in someone whom etcd would refuse.

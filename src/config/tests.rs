@@ -102,6 +102,7 @@ fn each_error_names_the_line_the_key_and_the_cure() {
         ("timeouts:\n  connect: 3".into(), ":2: timeouts.connect: `3` is not a duration"),
         ("timeouts:\n  connect: 0s".into(), ":2: timeouts.connect: must be at least 1ms"),
         ("admin:\n\tlisten: x".into(), "indent with spaces"),
+        ("version:\u{a0}1\nadmin:".into(), "has a no-break space"),
         ("admin:\n  listen: [::1]:1".into(), "in quotes"),
         ("version: 1\nadmin:\nadmin:".into(), ":2: duplicate key `admin`"),
         ("etcd: {peer_cert: '-----BEGIN X'}".into(), "cannot read (PEM text, left out;"),

@@ -159,3 +159,27 @@ fn while_a_rule_is_unknown_the_listener_refuses_and_names_the_keys_that_settle_i
         assert!(is_refused());
     });
 }
+
+#[test]
+fn a_new_crl_that_cannot_be_read_closes_the_listener_until_it_can() {
+    lab::run(|lab| {
+        let rig = Rig::new(lab);
+        let unit = |more: &str| {
+            lab::write(UNIT, format!("[Service]\nExecStart={}{more}\n", rig.command()))
+        };
+        unit("");
+        let shim = Sourcepin::start(&rig.node.host, &rig.config(""));
+        unit(" --client-crl-file=/etc/etcd/late.crl");
+        let why = shim.wait_status("/readyz", 503).body;
+        assert!(why.contains("late.crl") && why.contains("`etcd.client_crl`"), "{why}");
+        eventually("the port is closed", || rig.node.host.connect(LISTENER).is_err());
+
+        fs::copy(&rig.crl, "/etc/etcd/late.crl").unwrap();
+        rig.start_etcd(&format!(
+            "ExecStart={} --client-crl-file=/etc/etcd/late.crl",
+            rig.command()
+        ));
+        eventually("the listener serves", || rig.admitted(LISTENER)[0]);
+        assert_eq!(rig.admitted(LISTENER), [true, false]);
+    });
+}

@@ -1,5 +1,6 @@
 //! The HTTP endpoints: health, metrics, status and recent records.
 
+mod client;
 mod state;
 pub(crate) mod status;
 
@@ -16,10 +17,11 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
-pub(crate) use state::{AdminState, RuntimeStatus};
 use tokio::net::TcpStream;
 use tokio::task::AbortHandle;
 
+pub(crate) use self::client::get;
+pub(crate) use self::state::{AdminState, RuntimeStatus};
 use crate::telemetry::lock;
 
 const MAX_CONNECTIONS: usize = 64;

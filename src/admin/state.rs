@@ -5,11 +5,13 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
+use strum::VariantArray;
 use tokio::sync::watch;
 
 use crate::config::Config;
 use crate::node::PinState;
 use crate::proxy::Frontend;
+use crate::sockets::{DialState, SocketView, SourceKind};
 use crate::telemetry::{Telemetry, lock};
 
 const DRAINING: &str = "shutting down";
@@ -18,6 +20,7 @@ pub(crate) struct AdminState {
     pub(super) telemetry: Arc<Telemetry>,
     pub(super) config: watch::Receiver<Arc<Config>>,
     pub(super) pins: watch::Receiver<PinState>,
+    pub(super) sockets: watch::Receiver<SocketView>,
     pub(super) started: Instant,
     runtime: Mutex<RuntimeStatus>,
 }
@@ -38,11 +41,13 @@ impl AdminState {
         telemetry: Arc<Telemetry>,
         config: watch::Receiver<Arc<Config>>,
         pins: watch::Receiver<PinState>,
+        sockets: watch::Receiver<SocketView>,
     ) -> Arc<Self> {
         Arc::new(Self {
             telemetry,
             config,
             pins,
+            sockets,
             started: Instant::now(),
             runtime: Mutex::default(),
         })
@@ -66,10 +71,16 @@ impl AdminState {
     pub(super) fn faults(&self) -> Vec<String> {
         let runtime = self.runtime();
         let mut faults = Vec::from_iter(runtime.draining.then(|| DRAINING.to_owned()));
-        faults.extend(self.pins.borrow().fault().map(str::to_owned));
+        faults.extend(self.pin_fault());
         faults
             .extend(runtime.frontends.iter().filter_map(|frontend| self.frontend_fault(frontend)));
         faults
+    }
+
+    /// Why peers do not see the pinned address, if they do not.
+    pub(super) fn pin_fault(&self) -> Option<String> {
+        let route = self.pins.borrow().fault().map(str::to_owned);
+        route.or_else(|| self.sockets.borrow().nat.first().map(ToString::to_string))
     }
 
     pub(super) fn frontend_fault(&self, frontend: &Frontend) -> Option<String> {
@@ -103,7 +114,15 @@ impl AdminState {
     pub(super) fn metrics(&self) -> String {
         let (metrics, pins) = (&self.telemetry.metrics, self.pins.borrow().clone());
         metrics.ready.set(self.faults().is_empty().into());
-        metrics.pinned.set(pins.fault().is_none().into());
+        metrics.pinned.set(self.pin_fault().is_none().into());
+        let SocketView { peers, rejected_sources, .. } = self.sockets.borrow().clone();
+        for state in DialState::VARIANTS {
+            metrics.peers.set(state.into(), peers.iter().filter(|it| it.dials == *state).count());
+        }
+        for kind in SourceKind::VARIANTS {
+            let count = rejected_sources.iter().filter(|it| it.kind == *kind).count();
+            metrics.rejected_sources.set(kind.into(), count);
+        }
         metrics.set_addresses(pins.pins().iter());
         metrics.set_expiries(&self.config.borrow().expiries);
         metrics.encode()

@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::state::AdminState;
 use crate::config::Mode;
-use crate::node::RouteState;
+use crate::node::{RouteState, net_text};
+use crate::sockets::SocketView;
 
 const MAX_LISTED: usize = 500;
 
@@ -25,6 +26,15 @@ pub(crate) struct Status {
     pub(crate) pinned: Vec<IpAddr>,
     pub(crate) pinned_why: Option<String>,
     pub(crate) outbound: Option<OutboundStatus>,
+    pub(crate) inbound: Option<InboundStatus>,
+    /// The defaults let this program read the status of an older process.
+    #[serde(default)]
+    pub(crate) vips: Vec<VipStatus>,
+    /// What the route leaves alone although it may need the pin.
+    #[serde(default)]
+    pub(crate) notes: Vec<String>,
+    #[serde(flatten)]
+    pub(crate) sockets: SocketView,
     pub(crate) listeners: Vec<ListenerStatus>,
     pub(crate) connection_count: usize,
     /// The oldest of them, as records with their bytes and age so far.
@@ -44,6 +54,20 @@ pub(crate) struct OutboundStatus {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct InboundStatus {
+    pub(crate) peer_ports: Vec<u16>,
+    pub(crate) client_ports: Vec<u16>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct VipStatus {
+    /// An address, or a CIDR.
+    pub(crate) address: String,
+    /// The file or the key that declares it.
+    pub(crate) origin: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct ListenerStatus {
     pub(crate) name: String,
     pub(crate) path: String,
@@ -58,9 +82,10 @@ impl Status {
         let (config, pins) = (admin.config.borrow().clone(), admin.pins.borrow().clone());
         let (runtime, reasons) = (admin.runtime(), admin.faults());
         let (connections, connection_count) = admin.telemetry.live(MAX_LISTED);
+        let pin_fault = admin.pin_fault();
         let outbound = config.outbound.as_ref().map(|outbound| {
             let unbound = runtime.unbound.get(&outbound.listen).map(String::as_str);
-            let state = match (outbound.mode, &pins.route, pins.fault()) {
+            let state = match (outbound.mode, &pins.route, pin_fault.as_deref()) {
                 (_, _, Some(fault)) => Err(fault),
                 (Mode::Tunnel, ..) => {
                     unbound.map_or(Ok(format!("CONNECT on {}", outbound.listen)), Err)
@@ -85,6 +110,9 @@ impl Status {
                 fault: admin.frontend_fault(frontend),
             })
         });
+        let vips = config.vip_origins.iter();
+        let vips =
+            vips.map(|vip| VipStatus { address: net_text(&vip.addresses), origin: vip.source() });
         Self {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             run: admin.telemetry.run.to_string(),
@@ -94,6 +122,13 @@ impl Status {
             warnings: config.all_warnings().map(ToString::to_string).collect(),
             pinned: pins.pins().iter().collect(),
             pinned_why: pins.choice.as_ref().ok().map(|choice| choice.why.clone()),
+            inbound: config.inbound.as_ref().map(|inbound| InboundStatus {
+                peer_ports: inbound.peer_ports.iter().copied().collect(),
+                client_ports: inbound.client_ports.iter().copied().collect(),
+            }),
+            vips: vips.collect(),
+            notes: Vec::new(),
+            sockets: admin.sockets.borrow().clone(),
             listeners: listeners.collect(),
             failed_checks: admin.telemetry.recent_failures(),
             refused: admin.telemetry.recent_refusals(),

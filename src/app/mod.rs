@@ -28,6 +28,7 @@ use crate::files::Files;
 use crate::node::{Netlink, PinState};
 use crate::proxy::Proxy;
 use crate::route;
+use crate::sockets::SocketWatcher;
 use crate::telemetry::Telemetry;
 use crate::telemetry::log::Log;
 
@@ -86,6 +87,7 @@ async fn serve(
         () = app.drain() => {}
         () = stop.next() => info!("second signal: closing every connection now"),
     }
+    app.sockets.finish().await;
     Ok(())
 }
 
@@ -97,6 +99,7 @@ struct App {
     pins: watch::Receiver<PinState>,
     ports: Ports,
     proxy: Arc<Proxy>,
+    sockets: SocketWatcher,
     admin_state: Arc<AdminState>,
     telemetry: Arc<Telemetry>,
 }
@@ -119,12 +122,13 @@ impl App {
             publish,
             telemetry.clone(),
         ));
-        threads.control.spawn(crate::sockets::watch(
+        let sockets = SocketWatcher::start(
+            &threads.control,
             config.subscribe(),
             pins.clone(),
             accepted_peers,
             telemetry.clone(),
-        ));
+        );
         // A connection that is accepted before an address is chosen could only fail.
         let _ = timeout(FIRST_PIN_WAIT, pins.changed()).await;
 
@@ -134,11 +138,16 @@ impl App {
             threads.relay.clone(),
             telemetry.clone(),
         ));
-        let admin_state = AdminState::new(telemetry.clone(), config.subscribe(), pins.clone());
+        let admin_state = AdminState::new(
+            telemetry.clone(),
+            config.subscribe(),
+            pins.clone(),
+            sockets.view.clone(),
+        );
         let mut ports = Ports::new(threads, proxy.clone(), admin_state.clone(), telemetry.clone());
         ports.apply(ports.plan(&first)).await;
         let (watched, telemetry) = (FileWatcher::new(files.clone()), telemetry.clone());
-        Self { config, files, watched, pins, ports, proxy, admin_state, telemetry }
+        Self { config, files, watched, pins, ports, proxy, sockets, admin_state, telemetry }
     }
 
     async fn reload(&mut self) {

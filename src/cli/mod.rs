@@ -7,6 +7,7 @@ mod generate;
 mod install;
 mod pin;
 mod status;
+mod table;
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind, IsTerminal, Write};

@@ -19,4 +19,4 @@ pub(crate) use pins::{Choice, PinState, Pins, RouteState, SourcePolicy};
 pub(crate) use route::{Family, Hop, Route, RouteKind};
 pub(crate) use rule::{Action, Rule};
 pub(crate) use set::{AddrSet, net_text, vips_in};
-pub(crate) use sockets::{PortFilter, SocketTable, TcpSocket, TcpState};
+pub(crate) use sockets::{PortFilter, SocketTable, TcpInfo, TcpSocket, TcpState};

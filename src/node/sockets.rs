@@ -49,6 +49,8 @@ pub(crate) enum TcpState {
     Established,
     /// Either side has closed it.
     Closing,
+    /// The kernel has freed it.
+    Closed,
 }
 
 /// Fields of the kernel's `struct tcp_info`.
@@ -58,6 +60,8 @@ pub(crate) struct TcpInfo {
     pub(crate) bytes_acked: u64,
     /// Includes a FIN.
     pub(crate) bytes_received: u64,
+    /// Data only, each byte once, acknowledged or not. `None` before Linux 4.19.
+    pub(crate) bytes_sent: Option<u64>,
     pub(crate) data_segments_in: u32,
     pub(crate) data_segments_out: u32,
     pub(crate) since_data_sent: Duration,
@@ -92,6 +96,13 @@ impl SocketTable {
     pub(crate) async fn destroy(&self, socket: &TcpSocket) -> io::Result<()> {
         gone_is_fine(self.0.change(&DestroyRequest::new(socket.id.clone()), 0).await)
     }
+
+    /// False if the kernel lacks `CONFIG_INET_DIAG_DESTROY`. It asks about a socket with no address
+    /// and no port, which cannot exist.
+    pub(crate) async fn can_destroy(&self) -> bool {
+        let answer = self.0.change(&DestroyRequest::new(SocketId::new_v4()), 0).await;
+        !answer.is_err_and(|error| error.kind() == io::ErrorKind::Unsupported)
+    }
 }
 
 impl TcpSocket {
@@ -110,6 +121,7 @@ impl TcpSocket {
             state: match response.header.state {
                 1 => TcpState::Established,
                 2 => TcpState::Dialling,
+                7 => TcpState::Closed,
                 _ => TcpState::Closing,
             },
             info: info.unwrap_or_default(),
@@ -131,6 +143,7 @@ impl TcpInfo {
             since_data_received: Duration::from_millis(u32_at(52).into()),
             bytes_acked: u64_at(120),
             bytes_received: u64_at(128),
+            bytes_sent: (info.len() >= 216).then(|| u64_at(200).saturating_sub(u64_at(208))),
             data_segments_in: u32_at(152),
             data_segments_out: u32_at(156),
         }
@@ -178,7 +191,9 @@ impl NetlinkSerializable for DumpRequest {
     }
 
     fn serialize(&self, buffer: &mut [u8]) {
-        let states = StateFlags::SYN_SENT | StateFlags::ESTABLISHED | StateFlags::CLOSE_WAIT;
+        // Not FIN_WAIT2: it would list the stubs that the kernel keeps of sockets it has freed.
+        let closing = StateFlags::CLOSE_WAIT | StateFlags::FIN_WAIT1 | StateFlags::LAST_ACK;
+        let states = StateFlags::SYN_SENT | StateFlags::ESTABLISHED | closing;
         buffer[Self::EXTENSIONS] = ExtensionFlags::INFO.bits();
         buffer[Self::STATES..][..4].copy_from_slice(&states.bits().to_ne_bytes());
         self.0.emit(&mut buffer[Self::SIZE..]);
@@ -241,6 +256,7 @@ mod tests {
         assert_eq!(ends, [(dialler(0), addresses[0]), (addresses[2], dialler(2))]);
         let info = found[0].info;
         assert_eq!((info.bytes_acked, info.bytes_received), (1 + 5, 2));
+        assert_eq!(info.bytes_sent, Some(5));
         assert_eq!((info.data_segments_out, info.data_segments_in), (1, 1));
     }
 }

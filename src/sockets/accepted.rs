@@ -67,11 +67,12 @@ impl AcceptedHistory {
         }
     }
 
-    pub(super) fn publish(&mut self) {
+    pub(super) fn publish(&mut self) -> AcceptedPeers {
         self.last_seen.retain(|_, at| at.elapsed() < REMEMBER);
         let hosts: AcceptedPeers = self.last_seen.keys().copied().collect();
         if *self.published.borrow() != hosts {
-            self.published.send_replace(hosts);
+            self.published.send_replace(hosts.clone());
         }
+        hosts
     }
 }

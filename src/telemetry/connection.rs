@@ -20,7 +20,9 @@ pub(crate) struct Connection {
 }
 
 enum Ending {
-    Recorded(Outcome, Option<Arc<str>>),
+    /// It is still open, so a drop now means that the process is stopping.
+    Open,
+    Recorded(Totals),
     Probe,
 }
 
@@ -59,8 +61,7 @@ impl Telemetry {
             checks_counted: AtomicBool::new(false),
         };
         meter.active.inc();
-        let ending = Ending::Recorded(Outcome::Shutdown, None);
-        Connection { telemetry: self.clone(), state: Arc::new(state), ending }
+        Connection { telemetry: self.clone(), state: Arc::new(state), ending: Ending::Open }
     }
 }
 
@@ -99,7 +100,13 @@ impl Connection {
 
     /// `detail` says why, in words.
     pub(crate) fn close(mut self, outcome: Outcome, detail: Option<String>) {
-        self.ending = Ending::Recorded(outcome, detail.map(Arc::from));
+        self.end(outcome, detail);
+    }
+
+    /// Fixes the outcome and the duration. Checks may still be added until this is dropped.
+    pub(crate) fn end(&mut self, outcome: Outcome, detail: Option<String>) {
+        let (lasted, detail) = (self.state.began.elapsed(), detail.map(Arc::from));
+        self.ending = Ending::Recorded(Totals { outcome: Some(outcome), lasted, detail });
     }
 
     /// It was a bare port probe, which is counted and not recorded.
@@ -121,15 +128,17 @@ impl Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
+        if matches!(self.ending, Ending::Open) {
+            self.end(Outcome::Shutdown, None);
+        }
         let meter = &self.state.meter;
         meter.active.dec();
-        match std::mem::replace(&mut self.ending, Ending::Probe) {
-            Ending::Probe => drop(meter.probes.inc()),
-            Ending::Recorded(outcome, detail) => {
-                meter.outcomes[outcome as usize].inc();
-                let lasted = self.state.began.elapsed();
-                self.publish(Some(Totals { outcome: Some(outcome), lasted, detail }));
+        match &self.ending {
+            Ending::Recorded(totals @ Totals { outcome: Some(outcome), .. }) => {
+                meter.outcomes[*outcome as usize].inc();
+                self.publish(Some(totals.clone()));
             }
+            _ => drop(meter.probes.inc()),
         }
     }
 }

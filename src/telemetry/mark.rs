@@ -8,13 +8,15 @@ use strum::{EnumString, IntoStaticStr};
 
 /// A process that watches etcd's sockets writes a mark at least this often.
 pub(crate) const ALIVE_INTERVAL: Duration = Duration::from_secs(60);
+/// A direct connection that stays open gets its `open` record at most this long after it began.
+pub(crate) const MAX_OPEN_DELAY: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, EnumString, IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 pub(crate) enum MarkKind {
     Start,
     Alive,
-    /// The [`Coverage`] has changed. At every other mark but `Start` it is as it was before.
+    /// The [`Coverage`] or the VIPs have changed. Every other mark but `Start` repeats them.
     Coverage,
     Lost,
     Stop,
@@ -33,6 +35,8 @@ pub(super) struct Mark {
     pub(super) kind: MarkKind,
     pub(super) node: Option<Arc<str>>,
     pub(super) coverage: Coverage,
+    /// What `from_vip` is judged by.
+    pub(super) vips: Arc<[String]>,
     /// Direct connections from a VIP that are open now. Their `open` records may be long gone.
     pub(super) open_from_vip: usize,
     pub(super) loss: Option<Loss>,

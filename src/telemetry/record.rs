@@ -108,6 +108,7 @@ struct TotalsJson<'a> {
 struct MarkJson<'a> {
     node: Option<&'a str>,
     covers: Coverage,
+    vips: &'a [String],
     open_from_vip: usize,
     lost: Option<u64>,
     lost_since: Option<Timestamp>,
@@ -177,6 +178,7 @@ impl Serialize for Record {
                     mark: Some(MarkJson {
                         node: mark.node.as_deref(),
                         covers: mark.coverage,
+                        vips: &mark.vips,
                         open_from_vip: mark.open_from_vip,
                         lost: mark.loss.map(|loss| loss.count),
                         lost_since: mark.loss.map(|loss| Timestamp(loss.since)),

@@ -50,6 +50,7 @@ struct MarkState {
     node: Option<Arc<str>>,
     /// `None` until etcd's sockets are watched.
     coverage: Option<Coverage>,
+    vips: Arc<[String]>,
     last_written: Instant,
     /// How many dropped records the marks so far account for.
     marked_drops: u64,
@@ -74,6 +75,7 @@ impl Telemetry {
             marks: Mutex::new(MarkState {
                 node: None,
                 coverage: None,
+                vips: Arc::default(),
                 last_written: Instant::now(),
                 marked_drops: 0,
                 unmarked_since: SystemTime::now(),
@@ -116,17 +118,23 @@ impl Telemetry {
     }
 
     /// Writes the `start` mark the first time, and a `coverage` mark at each later change.
-    pub(crate) fn set_coverage(&self, node: &str, coverage: Coverage) {
+    pub(crate) fn set_coverage(&self, node: &str, coverage: Coverage, vips: &Arc<[String]>) {
         let mut marks = lock(&self.marks);
         if marks.node.as_deref() != Some(node) {
             marks.node = Some(node.into());
         }
+        let same_vips = std::mem::replace(&mut marks.vips, vips.clone()) == *vips;
         let kind = match marks.coverage.replace(coverage) {
             None => MarkKind::Start,
-            Some(before) if before != coverage => MarkKind::Coverage,
+            Some(before) if before != coverage || !same_vips => MarkKind::Coverage,
             Some(_) => return,
         };
         self.write_mark(&mut marks, kind, None);
+    }
+
+    /// Whether the `start` mark has been written.
+    pub(crate) fn has_coverage(&self) -> bool {
+        lock(&self.marks).coverage.is_some()
     }
 
     /// For connections that went unrecorded at some time after `since`.
@@ -203,6 +211,7 @@ impl Telemetry {
             open_from_vip: direct.filter(|it| lock(&it.fields).from_vip == Some(true)).count(),
             node: marks.node.clone(),
             coverage: marks.coverage.unwrap_or_default(),
+            vips: marks.vips.clone(),
             kind,
             loss,
         };

@@ -2,6 +2,8 @@
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
+use std::thread::sleep;
+use std::time::Duration;
 
 use serde_json::json;
 
@@ -40,9 +42,11 @@ fn a_pinned_connection_is_recorded_with_what_its_source_would_have_been() {
                 shim.get("/status").body.contains("\"bytes_up\":1000")
             });
             drop(stream);
-            let expected =
-                json!({"outcome": "closed", "bytes_up": 1000, "bytes_down": side.pin.len() + 1});
-            assert_fields(&shim.record_of("close", local), expected);
+            let close = shim.record_of("close", local);
+            assert_fields(&close, json!({"outcome": "ended", "bytes_up": 1000}));
+            // The peer sent the address and a newline. The kernel may have counted its FIN too.
+            let beyond = close["bytes_down"].as_u64().unwrap() as usize - (side.pin.len() + 1);
+            assert!(beyond <= 1, "{close}");
         }
         assert_eq!(shim.records().len(), 4);
     });
@@ -50,32 +54,58 @@ fn a_pinned_connection_is_recorded_with_what_its_source_would_have_been() {
 
 #[test]
 fn a_socket_on_a_vip_is_recorded_and_destroyed_when_the_vip_leaves() {
-    for declared in [true, false] {
-        lab::run(|lab| {
-            let (node, _peer) = holder_and_peer(lab);
-            let on_vip = SIDES.map(|side| dial(&node, side.peer).unwrap().0);
-            let (other_port, _) = dial(&node, "192.168.9.152:2379").unwrap();
-            let config = match declared {
-                true => dual_config(&node, ""),
-                false => config(&node, &[V4.pin, V6.pin], ""),
-            };
-            let shim = Sourcepin::start(&node, &config);
-            let (pinned, _) = dial(&node, V4.peer).unwrap();
-            for (side, mut stream) in SIDES.into_iter().zip(on_vip) {
-                let local = stream.local_addr().unwrap();
-                let open = shim.record_of("open", local);
-                assert_eq!(open["from_vip"], declared);
-                assert_eq!(check(&open, "source_san")["verdict"], "fail");
-                assert!(is_alive(&stream), "it works for as long as the VIP stays");
+    lab::run(|lab| {
+        let (node, _peer) = holder_and_peer(lab);
+        let on_vip = SIDES.map(|side| dial(&node, side.peer).unwrap().0);
+        let (other_port, _) = dial(&node, "192.168.9.152:2379").unwrap();
+        let shim = Sourcepin::start(&node, &dual_config(&node, ""));
+        let (pinned, _) = dial(&node, V4.peer).unwrap();
+        for (side, mut stream) in SIDES.into_iter().zip(on_vip) {
+            let local = stream.local_addr().unwrap();
+            let open = shim.record_of("open", local);
+            assert_eq!(open["from_vip"], true);
+            assert_eq!(check(&open, "source_san")["verdict"], "fail");
+            assert!(is_alive(&stream), "it works for as long as the VIP stays");
 
-                node.ip(&format!("address del {} dev eth0", side.vip_net));
-                assert_eq!(stream.read(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionAborted);
-                assert_eq!(shim.record_of("close", local)["outcome"], "client_reset");
-            }
-            assert!(is_alive(&pinned) && is_alive(&other_port));
-            assert_eq!(shim.metric("sourcepin_sockets_destroyed_total"), Some(2.0));
-        });
-    }
+            node.ip(&format!("address del {} dev eth0", side.vip_net));
+            assert_eq!(stream.read(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionAborted);
+            assert_eq!(shim.record_of("close", local)["outcome"], "client_reset");
+        }
+        assert!(is_alive(&pinned) && is_alive(&other_port));
+        assert_eq!(shim.metric("sourcepin_sockets_destroyed_total"), Some(2.0));
+    });
+}
+
+#[test]
+fn sockets_on_an_address_that_is_no_vip_are_destroyed_only_once_it_stays_away() {
+    lab::run(|lab| {
+        let (node, _peer) = holder_and_peer(lab);
+        let [add, delete] =
+            ["add", "del"].map(|verb| format!("address {verb} 192.168.9.160/16 dev eth0"));
+        node.ip(&add);
+        let streams = [(); 6].map(|()| node.connect_from("192.168.9.160", V4.peer).unwrap());
+        let alive_after_a_renewal = || {
+            node.ip(&delete);
+            sleep(Duration::from_secs(1));
+            node.ip(&add);
+            streams.iter().filter(|stream| is_alive(stream)).count()
+        };
+        assert_eq!(alive_after_a_renewal(), 6, "without sourcepin");
+
+        let shim = Sourcepin::start(&node, &dual_config(&node, ""));
+        for stream in &streams {
+            shim.record_of("open", stream.local_addr().unwrap());
+        }
+        assert_eq!(alive_after_a_renewal(), 6, "with sourcepin");
+
+        // It may be a VIP that sourcepin was not told of. The pinned address is waited for.
+        let (pinned, _) = dial(&node, V6.peer).unwrap();
+        shim.record_of("open", pinned.local_addr().unwrap());
+        node.ip(&format!("address del {} dev eth0", V6.pin_net));
+        node.ip(&delete);
+        eventually("they are destroyed", || !streams.iter().any(is_alive));
+        assert!(is_alive(&pinned));
+    });
 }
 
 #[test]

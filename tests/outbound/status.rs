@@ -33,6 +33,7 @@ fn one_screen_shows_the_pin_the_connections_and_the_failed_checks() {
                 ": ready",
                 "192.168.9.150 (the host of etcd's advertised peer URL)",
                 "table 2380",
+                "192.168.9.153 (from ",
                 "192.168.9.150 -> 192.168.9.152:2380  20 open",
                 "192.168.9.153 -> 192.168.9.152:2380  1 open",
                 "mended by the pin",

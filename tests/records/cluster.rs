@@ -1,0 +1,162 @@
+//! With real etcd: who is rejected, by whom, and whether the records say so.
+
+use std::net::SocketAddr;
+
+use lab::{ADDRESSES, Ca, Cluster, Member, Run, Sourcepin, VIP, Version};
+use lab::{address, assert_fields, check, eventually};
+use serde_json::{Value, json};
+
+use crate::capture::{Capture, Dial};
+use crate::support::{closes, command, stop, wait_screen};
+
+fn shim(member: &Member) -> Sourcepin {
+    let config =
+        format!("version: 1\nvips: [{VIP}]\n{}outbound:\ninbound:\nadmin:\n", member.settings());
+    Sourcepin::start(&member.host, &config)
+}
+
+#[test]
+fn a_healthy_member_records_every_connection_and_names_the_holder() {
+    lab::run(|lab| {
+        let mut cluster = Cluster::with_vip(lab, Version::V3_5);
+        let capture = Capture::start(&cluster.members[1].host);
+        let mut witness = shim(&cluster.members[1]);
+        cluster.start();
+
+        names_the_unprotected_holder(&cluster, &witness);
+        records_writes_from_the_vip(&cluster, &witness);
+        let holder = sees_through_snat(&cluster);
+
+        cluster.members[0].host.nft("flush ruleset");
+        holder.wait_ready();
+        wait_screen(
+            &holder,
+            &["192.168.9.151  our dials stay up", "192.168.9.152  our dials stay up"],
+        );
+        wait_screen(&witness, &["our dials stay up  dials us from 192.168.9.150\n"]);
+        assert_eq!(witness.metric("sourcepin_rejected_sources"), Some(0.0));
+        assert_eq!(witness.metric("sourcepin_peers{state=\"up\"}"), Some(2.0));
+
+        cluster.members[2].stop();
+        wait_screen(&witness, &["192.168.9.152  our dials FAIL"]);
+        cluster.members.iter_mut().for_each(Member::stop);
+        has_one_record_for_each(&capture.finish(), &mut witness);
+    });
+}
+
+fn names_the_unprotected_holder(cluster: &Cluster, witness: &Sourcepin) {
+    eventually("etcd rejects the holder", || !cluster.san_rejections().is_empty());
+    let screen = wait_screen(
+        witness,
+        &[
+            "k8s-master1  192.168.9.150  our dials stay up  dials us from 192.168.9.153 (DROPPED)",
+            "k8s-master3  192.168.9.152  our dials stay up  dials us from 192.168.9.152",
+            "192.168.9.153 (a VIP) keeps dialling the peer port and being dropped",
+            "It is on k8s-master1 (192.168.9.150): run `sourcepin install` there",
+        ],
+    );
+    assert!(screen.starts_with("sourcepin 0.1.0: ready"), "another node's fault: {screen}");
+    assert_eq!(witness.metric("sourcepin_rejected_sources{kind=\"vip\"}"), Some(1.0));
+
+    let line: Value = serde_json::from_str(
+        cluster.members[1].rejections().iter().find(|line| line.contains(VIP)).unwrap(),
+    )
+    .unwrap();
+    let rejected =
+        witness.record_of("close", line["remote-addr"].as_str().unwrap().parse().unwrap());
+    let destination = "192.168.9.151:2380";
+    assert_fields(
+        &rejected,
+        json!({"path": "inbound", "from_vip": true, "destination": destination, "outcome": "ended"}),
+    );
+    assert_fields(check(&rejected, "source_san"), json!({"verdict": "fail", "subject": VIP}));
+    let dial = witness.record(json!({"path": "route", "event": "open"}));
+    assert_fields(&dial, json!({"tls": true, "sni": null, "sni_basis": "predicted"}));
+}
+
+fn records_writes_from_the_vip(cluster: &Cluster, witness: &Sourcepin) {
+    let (holder, target) = (&cluster.members[0], &cluster.members[1]);
+    for _ in 0..5 {
+        holder.etcdctl_from(&holder.host, &target.client_url(), "put key value").run();
+    }
+    eventually("each write has a record", || {
+        let to_clients = |record: &&Value| record["destination"] == "192.168.9.151:2379";
+        let records = closes(witness, "inbound");
+        let writes = records.iter().filter(to_clients).filter(|it| address(it, "client") == VIP);
+        writes.inspect(|write| assert_eq!(write["from_vip"], true)).count() >= 5
+    });
+}
+
+fn sees_through_snat(cluster: &Cluster) -> Sourcepin {
+    let holder = &cluster.members[0];
+    holder.host.nft(&format!(
+        "table ip nat {{\n chain out {{\n type nat hook postrouting priority 100\n \
+         tcp dport 2380 snat to {VIP}\n}}\n}}"
+    ));
+    let config = format!("version: 1\nvips: [{VIP}]\n{}outbound:\nadmin:\n", holder.settings());
+    let shim = Sourcepin::spawn(&holder.host, &config);
+    let dial = shim.record_where("a pinned dial that was rewritten", |record| {
+        address(record, "client") == ADDRESSES[0] && record["outcome"] == "ended"
+    });
+    assert_eq!((address(&dial, "source"), &dial["from_vip"]), (VIP.to_owned(), &json!(true)));
+    assert_fields(check(&dial, "source_san"), json!({"verdict": "fail", "subject": VIP}));
+
+    let reason = "a NAT rule on this node rewrites peer dials from 192.168.9.150 to 192.168.9.153";
+    wait_screen(&shim, &["NOT READY", reason, "Peers keep hanging up on this member"]);
+    assert!(shim.wait_status("/readyz", 503).body.contains(reason));
+    assert_eq!(shim.metric("sourcepin_pinned"), Some(0.0));
+    shim
+}
+
+fn has_one_record_for_each(captured: &[Dial], witness: &mut Sourcepin) {
+    let is_own = |end: SocketAddr| end.ip().to_string() == ADDRESSES[1];
+    let dialled = |it: &&Dial| is_own(it.client) && !is_own(it.server) && it.server.port() == 2380;
+    let accepted = |it: &&Dial| it.connected && is_own(it.server) && !is_own(it.client);
+    let dials: Vec<_> = captured.iter().filter(dialled).collect();
+    let inbound: Vec<_> = captured.iter().filter(accepted).collect();
+    assert!(dials.len() > 10 && inbound.len() > 20, "{captured:?}");
+    stop(witness);
+    for (path, captured) in [("route", dials), ("inbound", inbound)] {
+        let mut expected: Vec<_> =
+            captured.iter().map(|it| json!([it.client, it.server]).to_string()).collect();
+        let records = closes(witness, path);
+        let mut recorded: Vec<_> =
+            records.iter().map(|it| json!([it["client"], it["destination"]]).to_string()).collect();
+        expected.sort();
+        recorded.sort();
+        assert_eq!(recorded, expected, "{path}");
+        println!("{path}: {} records, {} connections captured", recorded.len(), expected.len());
+    }
+}
+
+#[test]
+fn behind_a_nat_gateway_status_says_first_that_peers_hang_up() {
+    lab::run(|lab| {
+        let (inside, outside) = (lab.bare_host("inside"), lab.host("outside", &["10.1.0.2/24"]));
+        let gateway = lab.host("gateway", &["10.1.0.1/24"]);
+        gateway.attach("eth1", "private", &["10.2.0.1/24"]);
+        gateway.sysctl("net.ipv4.ip_forward", "1");
+        gateway.nft(
+            "table ip nat {\n chain out {\n type nat hook postrouting priority 100\n \
+             oifname eth0 masquerade\n}\n}",
+        );
+        inside.attach("eth0", "private", &["10.2.0.2/24"]);
+        inside.ip("route add default via 10.2.0.1");
+        outside.ip("route add default via 10.1.0.1");
+        let nodes = [(inside, "10.2.0.2"), (outside, "10.1.0.2")];
+        let mut cluster = Cluster::on(&nodes, Ca::new("etcd-ca"), Version::V3_5);
+        let shims = [shim(&cluster.members[0]), shim(&cluster.members[1])];
+        cluster.members.iter_mut().for_each(Member::start);
+        eventually("etcd rejects the gateway", || !cluster.san_rejections().is_empty());
+
+        let screen = wait_screen(&shims[0], &["outside  10.1.0.2  HANGS UP on our dials"]);
+        let first = "Peers keep hanging up on this member: outside (10.1.0.2).";
+        assert!(screen.starts_with(first) && !screen.contains("checks: none"), "{screen}");
+        assert_eq!(shims[0].metric("sourcepin_peers{state=\"dropped\"}"), Some(1.0));
+        assert!(command(&shims[0].host, "status").success(), "the pin is not at fault");
+        assert_eq!(shims[0].get("/readyz").status, 200);
+
+        wait_screen(&shims[1], &["10.1.0.1 keeps dialling the peer port", "No member has its MAC"]);
+        assert_eq!(shims[1].metric("sourcepin_rejected_sources{kind=\"stranger\"}"), Some(1.0));
+    });
+}

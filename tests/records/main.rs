@@ -1,0 +1,8 @@
+//! The records of etcd's own connections, the view of the peers, and `audit`.
+
+#![allow(clippy::disallowed_methods)]
+
+mod capture;
+mod cluster;
+mod connections;
+mod support;

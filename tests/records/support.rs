@@ -1,0 +1,82 @@
+//! A node with no etcd, and what the tests ask of a running sourcepin.
+
+use std::io::{self, Read, Write};
+use std::net::TcpStream;
+use std::thread;
+
+use lab::{
+    Ca, CertSpec, Finished, Host, Lab, Run, Signal, Sourcepin, VIP, binary, eventually_some,
+};
+use serde_json::Value;
+
+pub const NODE: &str = "192.168.9.150";
+pub const PEER: &str = "192.168.9.152";
+
+/// The second host holds the VIP, and dials from it.
+pub fn node_and_peer(lab: &Lab) -> (Host, Host) {
+    let node = lab.host("node", &["192.168.9.150/16", "fd00:9::150/64"]);
+    (node, lab.host("peer", &["192.168.9.152/16", "192.168.9.153/22", "fd00:9::152/64"]))
+}
+
+/// With `outbound` on. `etcd` has further keys of that section, each after a comma.
+pub fn config(node: &Host, etcd: &str, rest: &str) -> String {
+    let spec = CertSpec::new("node", &[NODE, "fd00:9::150"]);
+    let certificate = Ca::new("etcd-ca").issue(node.path("peer"), spec).cert;
+    format!(
+        "version: 1\nvips: [{VIP}]\nadmin:\noutbound:\n{rest}\netcd: {{peer_cert: {}, \
+         peer_urls: ['https://{NODE}:2380', 'https://[fd00:9::150]:2380']{etcd}}}\n",
+        certificate.display()
+    )
+}
+
+/// Answers each `hello` with `hi`, and closes once the client has.
+pub fn serve(host: &Host, address: &str) {
+    let listener = host.listen(address);
+    thread::spawn(move || {
+        for mut stream in listener.incoming().flatten() {
+            thread::spawn(move || {
+                stream.read_exact(&mut [0; 5])?;
+                stream.write_all(b"hi")?;
+                io::copy(&mut stream, &mut io::sink())
+            });
+        }
+    });
+}
+
+/// A connection to [`serve`] that has had its answer.
+pub fn greet(from: &Host, to: &str) -> TcpStream {
+    let mut stream = from.connect(to).unwrap();
+    stream.write_all(b"hello").unwrap();
+    stream.read_exact(&mut [0; 2]).unwrap();
+    stream
+}
+
+pub fn command(host: &Host, arguments: &str) -> Finished {
+    host.command(binary()).args(arguments.split_whitespace()).finish()
+}
+
+/// Waits until `sourcepin status` prints each of `parts`.
+#[track_caller]
+pub fn wait_screen(shim: &Sourcepin, parts: &[&str]) -> String {
+    let mut shown = String::new();
+    eventually_some(&format!("status shows {parts:?}"), || {
+        let screen = command(&shim.host, "status").stdout;
+        let peers = screen.split("\nConnections").next().unwrap_or_default();
+        if std::mem::replace(&mut shown, peers.replace(char::is_numeric, "")) != shown {
+            println!("{screen}");
+        }
+        parts.iter().all(|part| screen.contains(part)).then_some(screen)
+    })
+}
+
+pub fn closes(shim: &Sourcepin, path: &str) -> Vec<Value> {
+    let mut records = shim.records();
+    records.retain(|record| record["event"] == "close" && record["path"] == path);
+    records
+}
+
+/// Stops it as systemd would, so that its output is whole.
+pub fn stop(shim: &mut Sourcepin) {
+    shim.signal(Signal::SIGTERM);
+    assert!(shim.wait_exit().success());
+}

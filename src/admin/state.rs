@@ -10,6 +10,7 @@ use tokio::sync::watch;
 
 use crate::config::Config;
 use crate::node::PinState;
+use crate::protection::{self, Incomplete};
 use crate::proxy::Frontend;
 use crate::sockets::{DialState, SocketView, SourceKind};
 use crate::telemetry::{Telemetry, lock};
@@ -33,6 +34,8 @@ pub(crate) struct RuntimeStatus {
     pub(crate) unbound: BTreeMap<SocketAddr, String>,
     /// Why the config on disk is not the one in use.
     pub(crate) reload_error: Option<String>,
+    /// What is missing from the protection. None of it makes the process unready.
+    pub(crate) incomplete: Vec<Incomplete>,
     pub(crate) draining: bool,
 }
 
@@ -122,6 +125,11 @@ impl AdminState {
         for kind in SourceKind::VARIANTS {
             let count = rejected_sources.iter().filter(|it| it.kind == *kind).count();
             metrics.rejected_sources.set(kind.into(), count);
+        }
+        let incomplete = self.runtime().incomplete;
+        for kind in protection::Kind::VARIANTS {
+            let applies = incomplete.iter().any(|part| part.kind == *kind);
+            metrics.protection_incomplete.set(kind.as_str(), applies.into());
         }
         metrics.set_addresses(pins.pins().iter());
         metrics.set_expiries(&self.config.borrow().expiries);

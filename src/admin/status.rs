@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::state::AdminState;
 use crate::config::Mode;
 use crate::node::{RouteState, net_text};
+use crate::protection::Incomplete;
 use crate::sockets::SocketView;
 
 const MAX_LISTED: usize = 500;
@@ -33,6 +34,8 @@ pub(crate) struct Status {
     /// What the route leaves alone although it may need the pin.
     #[serde(default)]
     pub(crate) notes: Vec<String>,
+    #[serde(default)]
+    pub(crate) protection_incomplete: Vec<Incomplete>,
     #[serde(flatten)]
     pub(crate) sockets: SocketView,
     pub(crate) listeners: Vec<ListenerStatus>,
@@ -127,12 +130,13 @@ impl Status {
                 client_ports: inbound.client_ports.iter().copied().collect(),
             }),
             vips: vips.collect(),
-            notes: Vec::new(),
+            notes: pins.notes.clone(),
             sockets: admin.sockets.borrow().clone(),
             listeners: listeners.collect(),
             failed_checks: admin.telemetry.recent_failures(),
             refused: admin.telemetry.recent_refusals(),
             reload_error: runtime.reload_error,
+            protection_incomplete: runtime.incomplete,
             reasons,
             outbound,
             connection_count,

@@ -5,6 +5,7 @@
 
 mod heap;
 mod ports;
+mod protection;
 mod sandbox;
 mod threads;
 mod watched;
@@ -144,6 +145,7 @@ impl App {
             pins.clone(),
             sockets.view.clone(),
         );
+        tokio::spawn(protection::report(config.subscribe(), admin_state.clone()));
         let mut ports = Ports::new(threads, proxy.clone(), admin_state.clone(), telemetry.clone());
         ports.apply(ports.plan(&first)).await;
         let (watched, telemetry) = (FileWatcher::new(files.clone()), telemetry.clone());

@@ -1,1 +1,18 @@
 //! Reads records, and says which connections and which periods they cover.
+
+mod gaps;
+mod history;
+mod input;
+mod own;
+mod record;
+mod report;
+mod tally;
+mod time;
+
+pub(crate) use history::GapReason;
+pub(crate) use input::{Input, InputError};
+pub(crate) use own::own_logs;
+pub(crate) use report::{Inputs, Report};
+pub(crate) use tally::{AuditedConnection, ConnectionKind};
+
+pub(crate) use self::time::Time;

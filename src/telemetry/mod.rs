@@ -14,7 +14,7 @@ mod recorder;
 pub(crate) use check::{Basis, Check, Verdict};
 pub(crate) use connection::{Connection, Direction};
 pub(crate) use labels::{Outcome, Path};
-pub(crate) use mark::{Coverage, MAX_OPEN_DELAY, MarkKind};
+pub(crate) use mark::{ALIVE_INTERVAL, Coverage, MAX_OPEN_DELAY, MarkKind};
 pub(crate) use metrics::{Meter, Metrics};
 pub(crate) use mutex::lock;
 pub(crate) use record::ConnectionFields;

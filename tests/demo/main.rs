@@ -2,12 +2,13 @@
 
 mod screen;
 
+use std::process::Command;
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use lab::{Cluster, Lab, Member, Run, Sourcepin, VIP, Version};
-use lab::{address, check, eventually, eventually_some, haproxy};
-use screen::{Style, fact, heading, paint};
+use lab::{Cluster, Lab, Member, Run, Signal, Sourcepin, VIP, Version};
+use lab::{address, binary, check, eventually, eventually_some, haproxy};
+use screen::{Style, command, fact, heading, paint, section};
 use serde_json::{Value, json};
 
 /// How long rejections are counted for, before and after.
@@ -19,27 +20,24 @@ fn main() {
         introduce(&cluster);
         cluster.start();
         without_sourcepin(&cluster);
-        let shim = with_sourcepin(&cluster);
+        let witness = on_a_healthy_member(&cluster.members[1]);
+        let (shim, pinned_since) = with_sourcepin(&cluster);
         peer_records(&cluster, &shim);
         client_records(lab, &cluster.members[0], &shim);
-        println!();
-        println!(
-            "{}",
-            paint(
-                Style::Dim,
-                "The cluster lived in private namespaces, and nothing of it is left."
-            )
-        );
+        audit(witness, &pinned_since);
     });
 }
 
 fn introduce(cluster: &Cluster) {
-    let version =
-        std::process::Command::new(cluster.members[0].version.etcd()).arg("--version").run();
+    let version = Command::new(cluster.members[0].version.etcd()).arg("--version").run();
     let version = version.split_whitespace().nth(2).unwrap();
     println!(
         "{}  three real etcd {version} members with kubeadm-style certificates",
         paint(Style::Bold, "sourcepin")
+    );
+    println!(
+        "{}",
+        paint(Style::Dim, "           in private namespaces, of which nothing is left afterwards")
     );
     println!();
     for (index, member) in cluster.members.iter().enumerate() {
@@ -65,8 +63,24 @@ fn without_sourcepin(cluster: &Cluster) {
     assert!(count_rejections(cluster) > 0);
 }
 
-fn with_sourcepin(cluster: &Cluster) -> Sourcepin {
-    heading("2", "With sourcepin on that node, and etcd neither edited nor restarted");
+fn on_a_healthy_member(member: &Member) -> Sourcepin {
+    heading("2", "sourcepin on a healthy member, k8s-master2, finds the one that needs it");
+    let config =
+        format!("version: 1\nvips: [{VIP}]\n{}outbound:\ninbound:\nadmin:\n", member.settings());
+    let witness = Sourcepin::start(&member.host, &config);
+    let screen = eventually_some("status names the holder", || {
+        let screen = member.host.command(binary()).arg("status").finish().stdout;
+        let is_settled = screen.matches("our dials stay up  dials us from").count() == 2;
+        (is_settled && screen.contains("It is on k8s-master1")).then_some(screen)
+    });
+    command("sourcepin status");
+    section(&screen, "Peers");
+    witness
+}
+
+/// Also gives the time from which no dial has come from the VIP.
+fn with_sourcepin(cluster: &Cluster) -> (Sourcepin, String) {
+    heading("3", "With sourcepin on the holder, and etcd neither edited nor restarted");
     let holder = &cluster.members[0];
     let listener = "name: client, listen: 127.0.0.1:12379, upstream: 127.0.0.1:2379, \
                     proxy_protocol_from: [127.0.0.1], allow_from: [192.168.0.0/16]";
@@ -81,14 +95,15 @@ fn with_sourcepin(cluster: &Cluster) -> Sourcepin {
         sleep(Duration::from_millis(500));
         cluster.rejections().len() == logged
     });
+    let pinned_since = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
     assert_eq!(count_rejections(cluster), 0);
     holder.etcdctl("put pinned yes").run();
     fact("a write", &paint(Style::Good, "succeeds"));
-    shim
+    (shim, pinned_since)
 }
 
 fn peer_records(cluster: &Cluster, shim: &Sourcepin) {
-    heading("3", "Its records say why: etcd's SAN rule, for each peer connection");
+    heading("4", "Its records say why: etcd's SAN rule, for each peer connection");
     println!(
         "{}",
         paint(Style::Dim, "   to                   source_san             original_source_san")
@@ -114,7 +129,7 @@ fn peer_records(cluster: &Cluster, shim: &Sourcepin) {
 }
 
 fn client_records(lab: &Lab, holder: &Member, shim: &Sourcepin) {
-    heading("4", "A client, through haproxy on the VIP and a sourcepin listener");
+    heading("5", "A client, through haproxy on the VIP and a sourcepin listener");
     let _haproxy = haproxy(
         &holder.host,
         2379,
@@ -138,6 +153,25 @@ fn client_records(lab: &Lab, holder: &Member, shim: &Sourcepin) {
     show("k8s-master1 (SNI)", json!("k8s-master1"));
     let _refusing = etcdctl(VIP).background("etcdctl");
     show(VIP, Value::Null);
+}
+
+fn audit(mut witness: Sourcepin, pinned_since: &str) {
+    heading("6", "k8s-master2's records prove what reached its etcd, before and after");
+    witness.signal(Signal::SIGTERM);
+    witness.wait_exit();
+    let log = witness.host.write("sourcepin.log", witness.stdout());
+    for (bound, exit) in [("--until", 1), ("--since", 0)] {
+        let audit = Command::new(binary()).args(["audit", bound, pinned_since]).arg(&log).finish();
+        command(&format!("sourcepin audit sourcepin.log {bound} {pinned_since}"));
+        section(&audit.stdout, "Connections");
+        let summary = ["covered", "direct from", "failed a"].map(|it| format!("  {it} "));
+        let findings =
+            audit.stdout.lines().filter(|line| summary.iter().any(|it| line.starts_with(it)));
+        findings.for_each(|line| println!(" {line}"));
+        let style = if audit.success() { Style::Good } else { Style::Bad };
+        println!("   {}\n", paint(style, audit.stdout.lines().last().unwrap()));
+        assert_eq!(audit.code, Some(exit), "{}", audit.stdout);
+    }
 }
 
 fn peer_source(cluster: &Cluster) -> String {

@@ -34,3 +34,16 @@ pub fn heading(number: &str, title: &str) {
 pub fn fact(label: &str, value: &str) {
     println!("   {label:21}{value}");
 }
+
+pub fn command(line: &str) {
+    println!("   {}", paint(Style::Dim, &format!("$ {line}")));
+}
+
+/// Prints the lines that follow `title` in a command's output, up to the next blank one.
+pub fn section(output: &str, title: &str) {
+    let lines = output.lines().skip_while(|line| *line != title).skip(1);
+    for line in lines.take_while(|line| !line.is_empty()) {
+        let options = textwrap::Options::new(79).initial_indent("   ").subsequent_indent("     ");
+        println!("{}", textwrap::fill(line.trim(), options));
+    }
+}

@@ -41,6 +41,14 @@ fn a_healthy_member_records_every_connection_and_names_the_holder() {
         wait_screen(&witness, &["192.168.9.152  our dials FAIL"]);
         cluster.members.iter_mut().for_each(Member::stop);
         has_one_record_for_each(&capture.finish(), &mut witness);
+
+        let log = lab.write("log", witness.stderr() + &witness.stdout());
+        let audit = command(&witness.host, &format!("audit --json {}", log.display()));
+        let report: Value = serde_json::from_str(&audit.stdout).unwrap();
+        let mut from_vip = closes(&witness, "inbound");
+        from_vip.retain(|record| address(record, "client") == VIP);
+        assert_eq!((audit.code, &report["covered"]), (Some(1), &json!(true)));
+        assert_eq!(report["from_vip"].as_array().unwrap().len(), from_vip.len());
     });
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::TcpStream;
 
-use lab::{Signal, Sourcepin, VIP, assert_fields, check, eventually};
+use lab::{Cluster, Signal, Sourcepin, VIP, Version, assert_fields, check, eventually};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -143,11 +143,7 @@ fn a_flood_costs_counted_records_and_no_memory() {
         let listener = node.listen("192.168.9.150:2379");
         let mut shim = Sourcepin::start(&node, &config(&node, "", "inbound:"));
         eventually("it has started", || !shim.marks().is_empty());
-        let heap_kib = || {
-            let status = std::fs::read_to_string(format!("/proc/{}/status", shim.pid())).unwrap();
-            let line = status.lines().find(|line| line.starts_with("RssAnon:")).unwrap();
-            line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap()
-        };
+        let heap_kib = || status_kib(shim.pid(), "RssAnon");
         let before = heap_kib();
 
         // While it is stopped, the kernel's queue overflows whatever the machine's speed.
@@ -170,5 +166,47 @@ fn a_flood_costs_counted_records_and_no_memory() {
         let lost: u64 = shim.marks().iter().filter_map(|mark| mark["lost"].as_u64()).sum();
         assert!(lost > 0);
         assert_eq!(closes(&shim, "inbound").len() + lost as usize, CONNECTIONS);
+        let audit =
+            command(&node, &format!("audit {}", node.write("log", shim.stdout()).display()));
+        assert!(audit.stdout.contains("records were dropped"));
+    });
+}
+
+#[test]
+fn without_socket_events_it_says_what_it_cannot_see() {
+    lab::run(|lab| {
+        let (node, peer) = node_and_peer(lab);
+        serve(&peer, "[::]:2380");
+        let rest = "inbound:\nrecords: {socket_events: false}";
+        let shim = Sourcepin::start(&node, &config(&node, "", rest));
+        wait_screen(&shim, &["`records.socket_events` is off"]);
+        let dial = greet(&node, "192.168.9.152:2380");
+        let client = dial.local_addr().unwrap();
+        shim.record_of("open", client);
+        drop(dial);
+        assert_fields(&shim.record_of("close", client), json!({"outcome": "ended", "bytes_up": 5}));
+        assert_eq!(shim.marks()[0]["covers"]["complete"], false);
+    });
+}
+
+#[test]
+fn a_certificate_that_cannot_be_read_shows_in_status_and_in_a_metric() {
+    lab::run(|lab| {
+        let cluster = Cluster::with_vip(lab, Version::V3_5);
+        let member = &cluster.members[0];
+        let certificate = std::fs::read(&member.peer.cert).unwrap();
+        lab::write(&member.peer.cert, "not a certificate");
+        let shim =
+            Sourcepin::start(&member.host, &format!("{}outbound:\nadmin:\n", member.settings()));
+        let series = "sourcepin_protection_incomplete{reason=\"unreadable_certificate\"}";
+        eventually("the metric is raised", || shim.metric(series) == Some(1.0));
+        let screen = command(&member.host, "status").stdout;
+        assert!(
+            screen.lines().any(|it| it.contains("at risk") && it.contains("peer.crt")),
+            "{screen}"
+        );
+
+        lab::write(&member.peer.cert, certificate);
+        eventually("the metric is cleared", || shim.metric(series) == Some(0.0));
     });
 }

@@ -2,7 +2,9 @@
 
 #![allow(clippy::disallowed_methods)]
 
+mod audit;
 mod capture;
 mod cluster;
 mod connections;
+mod cost;
 mod support;

@@ -80,3 +80,10 @@ pub fn stop(shim: &mut Sourcepin) {
     shim.signal(Signal::SIGTERM);
     assert!(shim.wait_exit().success());
 }
+
+/// A size from /proc/PID/status, such as `VmRSS`.
+pub fn status_kib(pid: u32, field: &str) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let line = status.lines().find(|line| line.starts_with(field)).unwrap();
+    line.split_whitespace().nth(1).unwrap().parse().unwrap()
+}

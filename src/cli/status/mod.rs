@@ -1,6 +1,8 @@
 //! `sourcepin status`: a running process on one screen.
 
 mod screen;
+#[cfg(test)]
+mod tests;
 
 use std::error::Error;
 use std::net::SocketAddr;

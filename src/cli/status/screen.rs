@@ -75,6 +75,9 @@ impl Screen {
         if let Some(why) = &status.reload_error {
             self.field("reload", RED, &format!("refused, so the old config is in use: {why}"));
         }
+        for part in &status.protection_incomplete {
+            self.field("at risk", YELLOW, &format!("{}; {}", part.detail, part.fix));
+        }
         for warning in status.warnings.iter().chain(&status.sockets.blind_spots) {
             self.field("warning", YELLOW, warning);
         }

@@ -55,7 +55,8 @@ impl Planner<'_> {
         let mut cache = SourceCache::new();
         for region in self.regions(&routing) {
             let lookup = routing.look_up(region.net);
-            let is_behind_default = has_default_table && is_default_route(lookup);
+            let main_prefix = prefix_length_in_main(lookup);
+            let is_behind_default = has_default_table && main_prefix == Some(0);
             // A route that was not read may lead part of the region elsewhere.
             let is_known = is_complete
                 || is_behind_default
@@ -83,6 +84,8 @@ impl Planner<'_> {
                 behind_default.push((region.net, routes));
             } else {
                 specific.push((region.net, routes));
+                // Main has no route for it, as after a `throw`, so it would reach the second table.
+                behind_default.extend(main_prefix.is_none().then(|| (region.net, Vec::new())));
             }
         }
 
@@ -207,9 +210,10 @@ impl Planner<'_> {
     }
 }
 
-fn is_default_route(lookup: Lookup<'_>) -> bool {
-    matches!(lookup, Lookup::Routed([best, ..])
-        if best.table == MAIN_TABLE && best.destination.prefix_len() == 0)
+/// Of the main table's route at which `lookup` ends, if it does.
+fn prefix_length_in_main(lookup: Lookup<'_>) -> Option<u8> {
+    let Lookup::Routed([best, ..]) = lookup else { return None };
+    (best.table == MAIN_TABLE).then(|| best.destination.prefix_len())
 }
 
 fn undecided_note(member: IpAddr, usual: IpAddr) -> String {

@@ -35,6 +35,19 @@ fn pods_are_reached_and_forwarded_as_before() {
 }
 
 #[test]
+fn a_destination_that_main_throws_does_not_take_the_default_route() {
+    lab::run(|lab| {
+        let (node, _peer) = holder_and_peer(lab);
+        let _far = far_peer(lab);
+        ip(&node, "route add default via fd00:9::1; route add throw fd00:50::/64");
+        let refusal = || dial(&node, FAR[1]).unwrap_err().raw_os_error();
+        let before = refusal();
+        let _shim = assert_cured(&node, &dual_config(&node, ""), &vip_cases());
+        assert_eq!(refusal(), before);
+    });
+}
+
+#[test]
 fn local_destinations_keep_their_source_wherever_the_local_rule_is() {
     lab::run(|lab| {
         let (node, _peer) = holder_and_peer(lab);

@@ -24,11 +24,17 @@ pub(crate) struct Event {
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Symptom {
-    /// etcd's SAN rule refuses a dialler. Old releases log no IP SANs.
+    /// etcd's SAN rule refuses a caller. Old releases log no IP SANs.
     SourceRefused {
         source: Option<IpAddr>,
         sans: Sans,
         ips_known: bool,
+    },
+    /// The same, in a post that hides part of an address. `addresses` are the IP SANs, if known.
+    MaskedSourceRefused {
+        source: Option<Host>,
+        addresses: Option<Vec<Host>>,
+        names: Vec<String>,
     },
     /// A server's certificate lacks what was dialled. Go's error lists SANs of that kind only.
     NotCovered {
@@ -36,12 +42,16 @@ pub(crate) enum Symptom {
         wanted: Host,
         sans: Sans,
     },
+    /// The same, from a client that does not list what the certificate has.
+    NameMismatch(Party),
     Flawed {
         flaw: Flaw,
         holder: Holder,
     },
-    /// Settings name a file that does not exist.
-    NoSuchFile(Part, PathBuf),
+    /// A command failed for want of a certificate or a CA, and was given none.
+    CommandLacks(Party, Part),
+    /// The path is empty where the error does not name the file.
+    UnusableFile(Part, PathBuf, FileProblem),
     /// This holder's certificate was refused, and only the other side knows why.
     Disliked(Holder),
     /// A caller spoke plain text to a TLS port.
@@ -53,23 +63,44 @@ pub(crate) enum Symptom {
     },
     /// A caller connected and left before the handshake.
     HungUp(Party),
-    /// A peer hung up after the handshake, which is all that a refused dialler sees.
+    /// A peer hung up after the handshake, which is all that a refused member sees.
     Dropped(Party),
     Unreachable(Party, Obstacle),
-    /// A dial failed at an HTTP proxy.
+    /// This HTTP proxy could not be reached.
     Proxied(Party),
+    /// An HTTP proxy would not connect to this server.
+    ProxyRefused(Party),
     CannotBind(Host),
+    /// A listen URL has a name, where etcd takes only an address.
+    ListensOnName(Host),
     /// A joiner's `--initial-cluster` is not the stored member list.
     JoinRefused,
     /// A joiner could get the member list from no peer.
     NoPeerAnswered,
-    /// `--initial-cluster` and `--initial-advertise-peer-urls` disagree.
-    FlagsDisagree,
+    /// A joiner was added as a learner, and has not caught up.
+    LearnerStalled,
+    /// A joiner's peer URL is stored already, for an earlier member.
+    PeerUrlTaken(Option<Url>),
+    FlagsDisagree(FlagConflict),
+    /// Talos finds members at `strays`, which are no control plane node's addresses, and none at `unused`.
+    NotANodeAddress {
+        strays: Vec<Host>,
+        unused: Vec<Host>,
+    },
     /// k3s or RKE2 finds its member stored with another URL.
     NotAMember {
         name: String,
         expected: Url,
     },
+}
+
+/// What etcd's error says of an `--initial-cluster` that does not have the member's own entry.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct FlagConflict {
+    pub(super) name: Option<String>,
+    pub(super) advertised: Vec<Url>,
+    /// Entries of `--initial-cluster`. The name is empty where only the member's own URLs are quoted.
+    pub(super) listed: Vec<(String, Url)>,
 }
 
 /// The other end of a connection, as far as it is known.
@@ -131,6 +162,8 @@ pub(crate) enum FileProblem {
     Missing,
     Denied,
     Malformed,
+    /// An https:// URL is set, and no certificate for it.
+    NotSet,
 }
 
 /// A program that dials etcd's client port. Each has its own TLS settings.
@@ -141,8 +174,11 @@ pub(crate) enum Client {
     Etcdctl,
     /// etcdctl with the v2 API, whose flags have other names.
     EtcdctlV2,
+    Curl,
     Patroni,
     Prometheus,
+    /// etcd's own HTTP gateway, which dials with the server certificate.
+    Gateway,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -160,15 +196,19 @@ pub(crate) enum Role {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Flaw {
-    /// Or not yet valid, where a log does not say which.
     Expired,
     NotYetValid,
+    /// One of those two, where the error does not say which.
+    OutsideDates,
     Expiring,
     Lacks(Usage),
     Untrusted,
     /// A Go client sends none when its own is from a CA that the server does not ask for.
     Absent,
     KeyMismatch,
+    Revoked,
+    /// Its CN or host name is not among those that the server is set to allow.
+    NameNotAllowed,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -180,6 +220,84 @@ pub(crate) enum Obstacle {
     NoSuchName,
     /// The connection opens, and etcd is not heard on it.
     Mute,
+    /// A client gave up, and does not say how far it got.
+    NoReply,
+}
+
+impl Symptom {
+    /// The host at the other end, or the one that the symptom is about.
+    pub(super) fn host(&self) -> Option<Host> {
+        match self {
+            Self::SourceRefused { source, .. } => source.map(Host::Ip),
+            Self::MaskedSourceRefused { source, .. } => source.clone(),
+            Self::NotCovered { wanted: host, .. }
+            | Self::CannotBind(host)
+            | Self::ListensOnName(host) => Some(host.clone()),
+            Self::NotAMember { expected: url, .. } | Self::PeerUrlTaken(Some(url)) => {
+                Some(url.host.clone())
+            }
+            Self::NotANodeAddress { strays, .. } => strays.first().cloned(),
+            _ => self.party()?.host.clone(),
+        }
+    }
+
+    fn party(&self) -> Option<&Party> {
+        match self {
+            Self::Flawed { holder: Holder::Caller(party) | Holder::Server(party), .. }
+            | Self::Disliked(Holder::Caller(party) | Holder::Server(party))
+            | Self::NotCovered { server: party, .. }
+            | Self::WrongScheme { server: party, .. }
+            | Self::NameMismatch(party)
+            | Self::CommandLacks(party, _)
+            | Self::PlaintextFrom(party)
+            | Self::HungUp(party)
+            | Self::Dropped(party)
+            | Self::Unreachable(party, _)
+            | Self::Proxied(party)
+            | Self::ProxyRefused(party) => Some(party),
+            _ => None,
+        }
+    }
+
+    /// Whether it does not say which machine or file it is about.
+    pub(super) fn is_vague(&self) -> bool {
+        match self {
+            Self::UnusableFile(_, path, _) => path.as_os_str().is_empty(),
+            Self::Flawed { holder: Holder::File(_) | Holder::Logger(_), .. }
+            | Self::CommandLacks(..) => false,
+            Self::FlagsDisagree(conflict) => {
+                conflict.name.is_none() && conflict.advertised.is_empty()
+            }
+            _ => self.host().is_none(),
+        }
+    }
+
+    /// Whether it is what a client of etcd saw, and not what a member saw.
+    pub(super) fn is_seen_by_a_client(&self) -> bool {
+        match self {
+            Self::Flawed { holder: Holder::Logger(role), .. } => *role == Role::ApiClient,
+            Self::UnusableFile(..) => true,
+            Self::Flawed { holder: Holder::Caller(_), .. }
+            | Self::Disliked(Holder::Server(_))
+            | Self::PlaintextFrom(_)
+            | Self::HungUp(_) => false,
+            _ => self.party().is_some_and(|party| party.side == Some(Side::Client)),
+        }
+    }
+}
+
+/// Whether a name is what a post has put in place of an address: `10.0.x.x`, `<node-ip>`, `***`.
+pub(super) fn is_masked_address(host: &Host) -> bool {
+    let Host::Name(name) = host else { return false };
+    let labels: Vec<&str> = name.split('.').collect();
+    let is_number = |label: &&str| label.parse::<u8>().is_ok();
+    let is_dotted_quad = labels.len() == 4
+        && (labels.iter().any(is_number) || labels.iter().all(|it| it.len() <= 3));
+    let is_filler = |c: char| "xX*#?".contains(c);
+    let is_blanked = name.contains(is_filler)
+        && name.chars().all(|c| is_filler(c) || c.is_ascii_hexdigit() || ".:[]".contains(c));
+    let is_bracketed = name.starts_with(['<', '[']) && name.ends_with(['>', ']']);
+    is_dotted_quad || is_blanked || is_bracketed
 }
 
 impl Event {
@@ -236,9 +354,13 @@ impl fmt::Display for Holder {
             Self::File(file) => file.cert.display().fmt(f),
             Self::Caller(party) => write!(f, "the certificate that {party} dials with"),
             Self::Server(party) => write!(f, "the certificate that {party} serves"),
-            Self::Logger(Role::Peer) => f.write_str("the logging member's own peer certificate"),
-            Self::Logger(Role::Server) => f.write_str("the logging member's own certificate"),
-            Self::Logger(_) => f.write_str("the logging client's own certificate"),
+            Self::Logger(Role::Peer) => {
+                f.write_str("the peer certificate of the member that logs this")
+            }
+            Self::Logger(Role::Server) => {
+                f.write_str("the certificate of the member that logs this")
+            }
+            Self::Logger(_) => f.write_str("the client's own certificate"),
             Self::Unknown => f.write_str("a certificate"),
         }
     }
@@ -251,7 +373,7 @@ impl fmt::Display for Obstacle {
             Self::Refused => "connection refused",
             Self::TimedOut => "timed out",
             Self::NoSuchName => "the name does not resolve",
-            Self::Mute => "no answer",
+            Self::Mute | Self::NoReply => "no answer",
         })
     }
 }

@@ -3,6 +3,7 @@
 mod advice;
 mod cured;
 mod healthy;
+mod kinds;
 mod node;
 mod pasted;
 mod peers;

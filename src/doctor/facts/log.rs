@@ -37,7 +37,8 @@ impl RecentLog {
                 | Symptom::PlaintextFrom(_)
                 | Symptom::HungUp(_)
                 | Symptom::JoinRefused
-                | Symptom::FlagsDisagree
+                | Symptom::FlagsDisagree(_)
+                | Symptom::UnusableFile(..)
                 | Symptom::NotAMember { .. }
         )
     }

@@ -26,6 +26,10 @@ pub(crate) struct Pasted {
     pub(crate) client: Option<Client>,
     /// Some line was one of etcd's log, whether or not it showed a fault.
     pub(crate) has_etcd_log: bool,
+    /// The text shows that etcd has run on its node before, or that the node's network is down.
+    pub(crate) has_run_before: bool,
+    /// Ports that etcd is shown to listen on at loopback only.
+    pub(crate) loopback_ports: Vec<u16>,
     /// How many lines looked like errors and were not understood.
     pub(crate) unread_errors: u64,
     pub(crate) notes: Vec<String>,

@@ -12,6 +12,7 @@ use crate::doctor::facts::is_wildcard;
 use crate::doctor::symptom::{Role, Side};
 use crate::etcd::{Settings, Url};
 use crate::pki::Host;
+use crate::text::list;
 
 /// One of etcd's two ports: its flags and their present values.
 struct Port<'a> {
@@ -56,6 +57,25 @@ impl<'a> Port<'a> {
         [flag(self.advertise_flag, urls)].into_iter().chain(cluster).collect()
     }
 
+    /// Adds to `flags` those that serve `host` on this port, and gives its URL.
+    fn open_to(&self, etcd: Option<&Settings>, host: &Host, flags: &mut Vec<String>) -> Url {
+        let assumed =
+            [Url { tls: true, host: Host::Ip(Ipv4Addr::LOCALHOST.into()), port: self.number }];
+        let listened = if self.listened.is_empty() { &assumed[..] } else { self.listened };
+        let url = Url { host: host.clone(), ..listened[0].clone() };
+        if is_loopback(listened) && host.ip().is_some() {
+            flags.push(flag(self.listen_flag, listened.iter().chain([&url])));
+        } else if is_loopback(listened) {
+            // etcd listens on addresses only, never on names.
+            let everywhere = Url { host: Host::Ip(Ipv4Addr::UNSPECIFIED.into()), ..url.clone() };
+            flags.push(flag(self.listen_flag, [everywhere]));
+        }
+        if is_loopback(self.advertised) {
+            flags.extend(self.advertise(etcd, std::slice::from_ref(&url)));
+        }
+        url
+    }
+
     /// The steps that put `host` in this port's certificate, unless it needs none.
     fn certify(&self, target: &Target<'_>, url: &Url) -> Vec<Step> {
         let certificate = Certificate::Of(self.role);
@@ -75,43 +95,76 @@ pub(super) fn listen_beyond_loopback(target: &Target<'_>, host: &Host, side: Sid
             Side::Client => signing::add_host(target, &Certificate::Of(Role::Server), host),
         };
     }
-    let port = Port::of(target.etcd, side);
-    let assumed =
-        [Url { tls: true, host: Host::Ip(Ipv4Addr::LOCALHOST.into()), port: port.number }];
-    let listened = if port.listened.is_empty() { &assumed[..] } else { port.listened };
-    let url = Url { host: host.clone(), ..listened[0].clone() };
-    let is_loopback = |urls: &[Url]| urls.iter().all(|url| url.host.is_loopback());
-    let mut flags = Vec::new();
-    if is_loopback(listened) {
-        // etcd listens on addresses only, never on names.
-        let everywhere = Url { host: Host::Ip(Ipv4Addr::UNSPECIFIED.into()), ..url.clone() };
-        let urls = if host.ip().is_some() {
-            [listened, &[url.clone()][..]].concat()
-        } else {
-            vec![everywhere]
-        };
-        flags.push(flag(port.listen_flag, urls));
+    // A member that its peers must reach has clients on other nodes too.
+    let client_port = Port::of(target.etcd, Side::Client);
+    let is_closed = !client_port.listened.is_empty() && is_loopback(client_port.listened);
+    let also = Some(client_port).filter(|_| side == Side::Peer && is_closed);
+    let (mut steps, mut flags, mut urls) = (Vec::new(), Vec::new(), Vec::new());
+    for port in [Port::of(target.etcd, side)].into_iter().chain(also) {
+        let url = port.open_to(target.etcd, host, &mut flags);
+        steps.extend(port.certify(target, &url));
+        urls.push(url);
     }
-    if is_loopback(port.advertised) {
-        flags.extend(port.advertise(target.etcd, std::slice::from_ref(&url)));
-    }
-    let mut steps = port.certify(target, &url);
     if !flags.is_empty() {
+        let is_plain = urls.iter().any(|url| !url.tls);
         let warning =
-            if url.tls { "" } else { ", which without TLS admits anyone who can reach it" };
-        steps.push(etcd_flags::edit(target, &format!("Serve {url}{warning}"), flags));
+            if is_plain { ", which without TLS admits anyone who can reach it" } else { "" };
+        let edit = etcd_flags::edit(target, &format!("Serve {}{warning}", list(&urls)), flags);
+        steps.push(if target.etcd.is_some() {
+            edit
+        } else {
+            edit.when("If etcd listens on loopback only")
+        });
     }
     let name = target.etcd.and_then(|etcd| etcd.name.as_ref());
     let member = target.members.iter().find(|member| Some(&member.name) == name);
-    if let Some(member) =
-        member.filter(|member| side == Side::Peer && is_loopback(&member.peer_urls))
+    let was_advertised =
+        target.etcd.is_some() && is_loopback(Port::of(target.etcd, side).advertised);
+    if side == Side::Peer && member.map_or(was_advertised, |member| is_loopback(&member.peer_urls))
     {
-        steps.push(membership::store_urls(target, Some(member), &[url], None));
+        steps.push(membership::store_urls(target, member, &urls[..1], None));
     }
     steps
 }
 
-pub(super) fn restore(target: &Target<'_>, absent: &Host, local: Option<IpAddr>) -> Vec<Step> {
+fn is_loopback(urls: &[Url]) -> bool {
+    urls.iter().all(|url| url.host.is_loopback())
+}
+
+pub(super) fn listen_on_address(target: &Target<'_>, name: &Host) -> Vec<Step> {
+    let action = format!(
+        "Give --listen-peer-urls and --listen-client-urls the node's address or 0.0.0.0 in place \
+         of {name}. The advertised URLs may keep the name"
+    );
+    vec![edit_listeners(target, &action, name, Some(Ipv4Addr::UNSPECIFIED.into()))]
+}
+
+/// Listens on `new` in place of `old`, where the flags are known.
+fn edit_listeners(target: &Target<'_>, action: &str, old: &Host, new: Option<IpAddr>) -> Step {
+    let ports = [Side::Peer, Side::Client].map(|side| Port::of(target.etcd, side));
+    let affected = ports.iter().filter(|port| has_host(port.listened, old));
+    let changed = |port: &Port<'_>| {
+        let mut urls = replace(port.listened, old, &new?.into());
+        // etcd cannot bind one port at both 0.0.0.0 and loopback.
+        let everywhere: Vec<u16> =
+            urls.iter().filter(|it| is_wildcard(&it.host)).map(|it| it.port).collect();
+        urls.retain(|url| is_wildcard(&url.host) || !everywhere.contains(&url.port));
+        Some(flag(port.listen_flag, urls))
+    };
+    let flags: Vec<String> = affected.filter_map(changed).collect();
+    if flags.is_empty() {
+        Step::new(action).restarting_etcd()
+    } else {
+        etcd_flags::edit(target, action, flags)
+    }
+}
+
+pub(super) fn restore(
+    target: &Target<'_>,
+    absent: &Host,
+    local: Option<IpAddr>,
+    seems_floating: bool,
+) -> Vec<Step> {
     let show = match target.distribution {
         Some(Distribution::Talos) => "talosctl get links; talosctl get addresses",
         _ => "ip -brief link; ip -brief address",
@@ -120,33 +173,23 @@ pub(super) fn restore(target: &Target<'_>, absent: &Host, local: Option<IpAddr>)
         "Check that the link is up, and get the address {absent} back: make it static or reserve \
          its DHCP lease, and have etcd start after the network. Nothing else then needs to change"
     ));
-    let mut steps = vec![link.run(show)];
+    let link = link.run(show);
     let changed = "If the node's address has changed for good";
     if target.generates_flags() {
         let chosen = etcd_flags::choose_address(target, local.map(Host::Ip).as_ref());
-        steps.extend(alternatively(only_when(changed, chosen)));
-        return steps;
+        return [vec![link], alternatively(only_when(changed, chosen))].concat();
     }
-    let floating = format!("If {absent} is a floating or public IP (1:1 NAT)");
-    let ports = [Side::Peer, Side::Client].map(|side| Port::of(target.etcd, side));
-    let listen = |new: Host| -> Vec<String> {
-        let affected = ports.iter().filter(|port| has_host(port.listened, absent));
-        affected.map(|port| flag(port.listen_flag, replace(port.listened, absent, &new))).collect()
-    };
-    let action = "Go on advertising it, and give --listen-peer-urls and --listen-client-urls the node's own address";
-    let flags = local.map(|local| listen(local.into())).unwrap_or_default();
-    let step = if flags.is_empty() {
-        Step::new(action).restarting_etcd()
-    } else {
-        etcd_flags::edit(target, action, flags)
-    };
-    steps.push(step.when(&floating).alternative());
+    let action = "Go on advertising it, and give --listen-peer-urls and --listen-client-urls the \
+                  node's own address or 0.0.0.0";
+    let floating = edit_listeners(target, action, absent, local).when(&format!(
+        "If {absent} is a floating or public IP, or the host's and etcd is in a container"
+    ));
+    let [first, second] = if seems_floating { [floating, link] } else { [link, floating] };
     let moved = match local.filter(|_| target.etcd.is_some()) {
         Some(local) => move_member(target, absent, local, &[Side::Peer, Side::Client]),
         None => vec![move_in_words(absent)],
     };
-    steps.extend(alternatively(only_when(changed, moved)));
-    steps
+    [vec![first, second.alternative()], alternatively(only_when(changed, moved))].concat()
 }
 
 pub(super) fn advertise_own(

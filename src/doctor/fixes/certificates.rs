@@ -9,7 +9,7 @@ use super::signing::{self, describe};
 use super::step::{Step, alternatively, only_when};
 use super::target::Target;
 use crate::distribution::Distribution;
-use crate::doctor::symptom::{FileProblem, Part, Role, Side};
+use crate::doctor::symptom::{Client, FileProblem, Part, Role, Side};
 use crate::pki::{Host, Sans};
 
 /// etcd accepts a source whose reverse look-up gives one of the names, or that a name resolves to.
@@ -59,6 +59,12 @@ pub(super) fn correct_clock(target: &Target<'_>, certificate: &Certificate) -> V
         "If the certificate was made by a clock that ran ahead, and that clock is now right";
     let renewal = only_when(condition, signing::renew(target, certificate));
     [vec![clock.on("every member").run(command)], alternatively(renewal)].concat()
+}
+
+pub(super) fn renew_or_correct_clock(target: &Target<'_>, certificate: &Certificate) -> Vec<Step> {
+    let clock = correct_clock(target, certificate).into_iter().take(1).collect();
+    let clock = only_when("If the certificate is new", clock);
+    [signing::renew(target, certificate), alternatively(clock)].concat()
 }
 
 pub(super) fn share_ca(target: &Target<'_>, certificate: &Certificate) -> Vec<Step> {
@@ -135,14 +141,22 @@ pub(super) fn repair_file(
     file: &Path,
     problem: FileProblem,
 ) -> Vec<Step> {
+    let program = if target.client == Some(Client::Patroni) { "Patroni" } else { "etcd" };
     let is_named = !file.as_os_str().is_empty();
     let name = if is_named { path(file) } else { "the file".to_owned() };
     let command = |command: String| Some(command).filter(|_| is_named && target.has_shell());
     let repair = match (problem, part) {
+        (FileProblem::NotSet, _) => {
+            return vec![Step::new(
+                "Set --cert-file and --key-file for an https:// client URL, and --peer-cert-file and \
+                 --peer-key-file for an https:// peer URL. In a config file they are `cert-file` and \
+                 `key-file`, indented under `client-transport-security` and `peer-transport-security`",
+            ).restarting_etcd()];
+        }
         (FileProblem::Denied, _) => {
             return vec![
                 Step::new(format!(
-                    "Let the user that runs etcd read {name} and enter every folder above it. Make \
+                    "Let the user that runs {program} read {name} and enter every folder above it. Make \
                      that user the owner, and do not make a key readable by all. If owners and \
                      modes are right, look for an SELinux denial"
                 ))
@@ -153,10 +167,9 @@ pub(super) fn repair_file(
             let convert = format!(
                 "openssl crl -in {name} -outform DER -out {name}.der && mv -b {name}.der {name}"
             );
-            return vec![
-                Step::new("Store the revocation list (--peer-crl-file, --client-crl-file) as DER: etcd 3.6 refuses PEM")
-                    .run_all(command(convert)),
-            ];
+            let action = "Store the file of --peer-crl-file or --client-crl-file as DER, which \
+                          `openssl crl -outform DER` converts it to. etcd reads it at each handshake";
+            return vec![Step::new(action).run_all(command(convert))];
         }
         (FileProblem::Malformed, _) => Step::new(format!(
             "Put a whole PEM file back in place of {name}, and see that the flags for the \

@@ -1,5 +1,6 @@
 //! Fixes that are made in a client of etcd: its endpoints, its CA and its certificate.
 
+use super::etcd_flags::{self, Rancher};
 use super::membership;
 use super::remedy::Certificate;
 use super::shell::{flag, path};
@@ -35,6 +36,8 @@ fn setting_names(target: &Target<'_>) -> Option<SettingNames> {
             ["--etcd-servers", "--etcd-cafile", "--etcd-certfile", "--etcd-keyfile"],
         ),
         Client::Etcdctl => ("the etcdctl command", ["--endpoints", "--cacert", "--cert", "--key"]),
+        Client::Curl => ("the curl command", ["the URL", "--cacert", "--cert", "--key"]),
+        Client::Gateway => return None,
         Client::EtcdctlV2 => {
             ("the etcdctl command", ["--endpoints", "--ca-file", "--cert-file", "--key-file"])
         }
@@ -50,8 +53,14 @@ fn setting_names(target: &Target<'_>) -> Option<SettingNames> {
 }
 
 /// `--name=path` for a flag, and `name: path` for a key in YAML.
-fn file_setting(name: &str, file: &std::path::Path) -> String {
-    let separator = if name.starts_with("--") { "=" } else { ": " };
+fn file_setting(target: &Target<'_>, name: &str, file: &std::path::Path) -> String {
+    let separator = if !name.starts_with("--") {
+        ": "
+    } else if target.client == Some(Client::Curl) {
+        " "
+    } else {
+        "="
+    };
     format!("{name}{separator}{}", path(file))
 }
 
@@ -61,7 +70,7 @@ pub(super) fn give_ca(target: &Target<'_>) -> Vec<Step> {
         Some(names) => {
             let file = target.files(&Certificate::Of(Role::Server));
             Step::new(format!("{action}, as `{}` in {}", names.ca, names.place))
-                .set_all(file.map(|file| file_setting(names.ca, &file.ca)))
+                .set_all(file.map(|file| file_setting(target, names.ca, &file.ca)))
         }
         None => Step::new(format!("{action} (etcdctl: --cacert; the API server: --etcd-cafile)")),
     };
@@ -78,12 +87,15 @@ pub(super) fn give_certificate(target: &Target<'_>) -> Vec<Step> {
     let SettingNames { place, cert, key, .. } = names;
     // Only a command on a member's own node should borrow that member's certificate.
     let file = match target.client {
-        Some(Client::Etcdctl | Client::EtcdctlV2) => target.files(&Certificate::Of(Role::Server)),
+        Some(Client::Etcdctl | Client::EtcdctlV2 | Client::Curl) => {
+            target.files(&Certificate::Of(Role::Server))
+        }
         Some(Client::ApiServer) => target.files(&Certificate::Of(Role::ApiClient)),
         _ => None,
     };
-    let settings =
-        file.iter().flat_map(|file| [file_setting(cert, &file.cert), file_setting(key, &file.key)]);
+    let settings = file.iter().flat_map(|file| {
+        [file_setting(target, cert, &file.cert), file_setting(target, key, &file.key)]
+    });
     let mut steps = vec![
         Step::new(format!("{action}, as `{cert}` and `{key}` in {place}"))
             .on(CLIENT)
@@ -104,7 +116,13 @@ fn dial(target: &Target<'_>, action: &str, list: Option<&EndpointList>, urls: Ve
     let step = match (name.and_then(|name| name.strip_prefix("--")), &names) {
         (Some(name), _) => Step::new(action).set(flag(name, urls)),
         (None, Some(names)) => {
-            Step::new(format!("{action}, in {}", names.place)).set(crate::text::list(urls))
+            // Patroni and Prometheus take the scheme in a setting of its own.
+            let has_scheme = target.client == Some(Client::Curl);
+            let entry = |url: &Url| {
+                if has_scheme { url.to_string() } else { Party::at(url, Side::Client).to_string() }
+            };
+            Step::new(format!("{action}, in {}", names.place))
+                .set(crate::text::list(urls.iter().map(entry)))
         }
         (None, None) => Step::new(action).set(crate::text::list(urls)),
     };
@@ -119,6 +137,9 @@ pub(super) fn cover_endpoint(
     endpoints: Option<&EndpointList>,
 ) -> Vec<Step> {
     let is_peer = server.side == Some(Side::Peer);
+    if is_peer && Rancher::of(target).is_some() {
+        return etcd_flags::choose_address(target, Some(wanted));
+    }
     let role = if is_peer { Role::Peer } else { Role::Server };
     let add = signing::add_host(target, &Certificate::Of(role), wanted);
     let Some(host) = covered.first().filter(|_| !is_peer) else { return add };
@@ -190,7 +211,12 @@ pub(super) fn change_scheme(
     let scheme = if serves_tls { "https" } else { "http" };
     let (Some(wrong), Some(right)) = (server.url(!serves_tls), server.url(serves_tls)) else {
         return vec![Step::new(format!(
-            "Dial etcd with {scheme}://, the scheme that it listens with"
+            "Dial etcd with {scheme}://, the scheme that it listens with{}",
+            if serves_tls {
+                ", and give the client etcd's CA and a client certificate"
+            } else {
+                ""
+            }
         ))];
     };
     let swap = |url: &Url| if *url == wrong { right.clone() } else { url.clone() };
@@ -209,11 +235,22 @@ pub(super) fn change_scheme(
         Step::new("Set the scheme in the `etcd3` (or `etcd`) section of Patroni's config")
             .on(CLIENT)
             .set(format!("protocol: {scheme}"))
+    } else if target.client == Some(Client::Prometheus) {
+        Step::new("Set the scheme in the scrape job or ServiceMonitor")
+            .on(CLIENT)
+            .set(format!("scheme: {scheme}"))
     } else {
         let urls = endpoints.map_or(vec![right.clone()], |it| it.urls.iter().map(swap).collect());
         dial(target, &action, endpoints, urls)
     };
-    vec![step]
+    // A client that dialled in plain text has had no use for TLS settings.
+    let is_new_to_tls = serves_tls && server.side != Some(Side::Peer) && target.client.is_some();
+    let credentials = if is_new_to_tls {
+        [give_ca(target), give_certificate(target)].concat()
+    } else {
+        Vec::new()
+    };
+    [vec![step], credentials].concat()
 }
 
 pub(super) fn find_plaintext_url(target: &Target<'_>) -> Vec<Step> {

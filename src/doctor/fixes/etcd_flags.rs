@@ -2,10 +2,11 @@
 
 use ipnet::IpNet;
 
-use super::shell::plain_host;
+use super::shell::{flag, plain_host};
 use super::step::Step;
 use super::target::Target;
 use crate::distribution::Distribution;
+use crate::etcd::Url;
 use crate::pki::Host;
 
 /// k3s and RKE2 differ only in their names.
@@ -33,7 +34,7 @@ pub(super) fn edit(target: &Target<'_>, action: &str, flags: Vec<String>) -> Ste
             "in {}, and in a kubeadm patch so that an upgrade keeps it",
             file.as_deref().unwrap_or("/etc/kubernetes/manifests/etcd.yaml")
         ),
-        (_, Some(file)) => format!("in {file}, and restart etcd"),
+        (_, Some(file)) => format!("in {file}, in the form that it uses, and restart etcd"),
         (_, None) => {
             "in etcd's flags, or the ETCD_ variables or config keys of the same names, and restart it"
                 .to_owned()
@@ -123,6 +124,45 @@ pub(super) fn choose_address(target: &Target<'_>, right: Option<&Host>) -> Vec<S
             .restarting_etcd(),
         ],
     }
+}
+
+/// etcd's metrics port serves only /metrics and /health, and asks for no certificate.
+pub(super) fn expose_metrics(target: &Target<'_>, host: &Host) -> Vec<Step> {
+    let goal = "Serve the metrics beyond loopback, to anyone who can reach port 2381";
+    let step = match (Rancher::of(target), target.distribution) {
+        (Some(Rancher { program, unit }), _) => {
+            Step::new(format!("{goal}. Set this in /etc/rancher/{program}/config.yaml"))
+                .set("etcd-expose-metrics: true")
+                .run(format!("systemctl restart {unit}"))
+        }
+        (_, Some(Distribution::Talos)) => {
+            Step::new(format!("{goal}. Set this in `cluster.etcd.extraArgs`, and reboot the node"))
+                .set("listen-metrics-urls: http://0.0.0.0:2381")
+        }
+        (_, Some(Distribution::K0s)) => {
+            Step::new(format!("{goal}. Set this in `spec.storage.etcd.extraArgs` in k0s.yaml"))
+                .set("listen-metrics-urls: http://0.0.0.0:2381")
+                .run("systemctl restart k0scontroller")
+        }
+        (_, Some(Distribution::Kubespray)) => {
+            Step::new(format!("{goal}. Set this in the inventory, and run cluster.yml"))
+                .set("etcd_listen_metrics_urls: http://0.0.0.0:2381")
+        }
+        (_, Some(Distribution::OpenShift)) => {
+            return vec![Step::new(
+                "Take etcd's metrics from the cluster's own monitoring, which scrapes them already",
+            )];
+        }
+        _ => {
+            // kubeadm's probes use loopback.
+            let hosts = host
+                .ip()
+                .map_or(vec![Host::new("0.0.0.0")], |it| vec![Host::new("127.0.0.1"), it.into()]);
+            let urls = hosts.into_iter().map(|host| Url { tls: false, host, port: 2381 });
+            edit(target, goal, vec![flag("listen-metrics-urls", urls)])
+        }
+    };
+    vec![step.restarting_etcd()]
 }
 
 pub(super) fn enable_san_check() -> Vec<Step> {

@@ -74,7 +74,7 @@ impl KeyPair {
         }
         let version = "'apiVersion: kubeadm.k8s.io/v1beta4'";
         lines.push(format!(
-            " printf '%s\\n' {version} 'kind: ClusterConfiguration' \"certificatesDir: $t\" > \"$t/config\""
+            " printf '%s\\n' {version} 'kind: ClusterConfiguration' \"certificatesDir: $t\" \"kubernetesVersion: $(kubeadm version -o short)\" > \"$t/config\""
         ));
         lines.push(format!(
             " echo \"etcd: {{local: {{{}: [{sans}]}}}}\" >> \"$t/config\"",

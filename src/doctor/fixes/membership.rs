@@ -9,8 +9,9 @@ use super::step::{Step, alternatively, only_when};
 use super::target::Target;
 use crate::distribution::Distribution;
 use crate::doctor::facts::{Member, is_wildcard};
-use crate::doctor::symptom::Role;
-use crate::etcd::Url;
+use crate::doctor::symptom::{FlagConflict, Role};
+use crate::etcd::{Settings, Url};
+use crate::pki::Host;
 use crate::text::{list, shell_quote};
 
 /// The cluster has other peer URLs stored for `member` than the `urls` that it is at.
@@ -62,9 +63,9 @@ pub(super) fn store_urls(
         ));
     };
     let update =
-        format!("etcdctl member update {id:x} {}", shell_quote(&unquoted_flag("peer-urls", urls)));
-    match etcdctl_environment(target, endpoint) {
-        Some(environment) => Step::new("Store the right URL").run(environment).run(update),
+        format!("ETCDCTL_API=3 etcdctl member update {id:x} {}", shell_flag("peer-urls", urls));
+    match connection_flags(target, endpoint) {
+        Some(flags) => Step::new("Store the right URL").run(format!("{update} {flags}")),
         None => Step::new(
             "Store the right URL, adding etcdctl's usual --endpoints and certificate flags",
         )
@@ -73,19 +74,21 @@ pub(super) fn store_urls(
     }
 }
 
-fn unquoted_flag(name: &str, urls: &[Url]) -> String {
-    format!("--{name}={}", urls.iter().map(Url::to_string).collect::<Vec<_>>().join(","))
+/// An IPv6 address's brackets would be a pattern to a shell.
+fn shell_flag(name: &str, urls: &[Url]) -> String {
+    let urls: Vec<String> = urls.iter().map(Url::to_string).collect();
+    shell_quote(&format!("--{name}={}", urls.join(",")))
 }
 
 /// Lets `etcdctl` on the node reach whichever member works.
-fn etcdctl_environment(target: &Target<'_>, endpoint: Option<Url>) -> Option<String> {
+fn connection_flags(target: &Target<'_>, endpoint: Option<Url>) -> Option<String> {
     let listened = target.etcd.into_iter().flat_map(|etcd| &etcd.listen_client_urls).map(|url| {
         let host = if is_wildcard(&url.host) {
-            Ipv4Addr::LOCALHOST.to_string()
+            Host::Ip(Ipv4Addr::LOCALHOST.into())
         } else {
-            url.host.to_string()
+            url.host.clone()
         };
-        Url { host: crate::pki::Host::new(&host), ..url.clone() }
+        Url { host, ..url.clone() }
     });
     let stored = target.members.iter().flat_map(|member| member.client_urls.iter().cloned());
     let mut urls: Vec<Url> = Vec::new();
@@ -95,14 +98,32 @@ fn etcdctl_environment(target: &Target<'_>, endpoint: Option<Url>) -> Option<Str
             urls.push(url);
         }
     }
-    let endpoints = shell_quote(&urls.iter().map(Url::to_string).collect::<Vec<_>>().join(","));
-    let mut line = format!("export ETCDCTL_API=3 ETCDCTL_ENDPOINTS={endpoints}");
+    let mut flags = shell_flag("endpoints", &urls);
     if urls.first()?.tls {
         let file = target.files(&Certificate::Of(Role::Server))?;
         let (ca, cert, key) = (path(&file.ca), path(&file.cert), path(&file.key));
-        line += &format!(" ETCDCTL_CACERT={ca} ETCDCTL_CERT={cert} ETCDCTL_KEY={key}");
+        flags += &format!(" --cacert={ca} --cert={cert} --key={key}");
     }
-    Some(line)
+    Some(flags)
+}
+
+/// The removal is in words only, since it must never be run by pasting the whole fix.
+pub(super) fn remove_stale(target: &Target<'_>, host: Option<&Host>) -> Step {
+    let how = match target.distribution {
+        _ if Rancher::of(target).is_some() => "`kubectl delete node`",
+        Some(Distribution::K0s) => "`k0s etcd leave --peer-address`",
+        Some(Distribution::Talos) => "`talosctl etcd remove-member`",
+        Some(Distribution::OpenShift) => {
+            "OpenShift's procedure for replacing an unhealthy etcd member"
+        }
+        Some(Distribution::Kubespray) => "kubespray's remove-node.yml",
+        _ => "`etcdctl member remove`, with the ID that `etcdctl member list` shows",
+    };
+    let node = host.map_or("that member's node".to_owned(), Host::to_string);
+    Step::new(format!(
+        "If {node} is gone for good or was reset, it is a stale member: remove it by {how}. That needs a quorum"
+    ))
+    .on("a working member")
 }
 
 pub(super) fn match_stored(target: &Target<'_>) -> Vec<Step> {
@@ -128,20 +149,48 @@ pub(super) fn match_stored(target: &Target<'_>) -> Vec<Step> {
     ]
 }
 
-pub(super) fn match_initial_cluster(target: &Target<'_>) -> Vec<Step> {
-    let action = "Give this member an entry in --initial-cluster with its own --name and exactly the \
-                  URLs of --initial-advertise-peer-urls: scheme, host and port";
+pub(super) fn match_initial_cluster(target: &Target<'_>, conflict: &FlagConflict) -> Vec<Step> {
     if target.generates_flags() {
         return etcd_flags::choose_address(target, None);
     }
-    let setting = target.etcd.filter(|etcd| !etcd.advertise_peer_urls.is_empty());
-    let setting = setting.map(|etcd| initial_cluster_with(etcd, &etcd.advertise_peer_urls));
+    // The error is of the start that failed, and the flags in a post may be of another.
+    let mut etcd = target.etcd.cloned().unwrap_or_default();
+    etcd.name = conflict.name.clone().or(etcd.name);
+    if !conflict.advertised.is_empty() {
+        etcd.advertise_peer_urls.clone_from(&conflict.advertised);
+    }
+    if conflict.listed.iter().any(|(name, _)| !name.is_empty()) {
+        etcd.initial_cluster.clone_from(&conflict.listed);
+    }
+    let advertised = &etcd.advertise_peer_urls;
+    let is_own = |name: &String| name.is_empty() || Some(name) == etcd.name.as_ref();
+    let entries =
+        if etcd.initial_cluster.is_empty() { &conflict.listed } else { &etcd.initial_cluster };
+    let own: Vec<&Url> =
+        entries.iter().filter(|(name, _)| is_own(name)).map(|(_, url)| url).collect();
+    let at_own_url = entries.iter().find(|(_, url)| advertised.contains(url)).map(|(name, _)| name);
+    let is_default = advertised.iter().all(|url| url.host.is_loopback());
+    let setting = if is_default && own.iter().any(|url| !url.host.is_loopback()) {
+        Some(flag("initial-advertise-peer-urls", own))
+    } else if let Some(name) = at_own_url.filter(|_| own.is_empty()) {
+        Some(flag("name", [name]))
+    } else {
+        (!advertised.is_empty()).then(|| initial_cluster_with(&etcd, advertised))
+    };
+    let others =
+        if etcd.initial_cluster.is_empty() { ", beside any other members' entries" } else { "" };
+    let action = format!(
+        "Give this member one entry in --initial-cluster{others}, with its own --name and exactly \
+         the URLs of its --initial-advertise-peer-urls: scheme, host and port"
+    );
     vec![Step::new(action).set_all(setting).restarting_etcd()]
 }
 
 /// `--initial-cluster` with `urls` as this member's entries.
-pub(super) fn initial_cluster_with(etcd: &crate::etcd::Settings, urls: &[Url]) -> String {
-    let name = etcd.name.as_deref().unwrap_or("default");
+pub(super) fn initial_cluster_with(etcd: &Settings, urls: &[Url]) -> String {
+    let at_own_url = etcd.initial_cluster.iter().find(|(_, url)| urls.contains(url));
+    let name =
+        etcd.name.as_ref().or(at_own_url.map(|(name, _)| name)).map_or("default", String::as_str);
     let others =
         etcd.initial_cluster.iter().filter(|(other, url)| other != name && !urls.contains(url));
     let entries =

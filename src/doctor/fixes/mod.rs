@@ -20,6 +20,7 @@ mod step;
 mod target;
 
 pub(super) use self::remedy::{Certificate, Remedy};
+pub(super) use self::source::are_near;
 pub(crate) use self::step::Step;
 pub(super) use self::target::Target;
 
@@ -53,6 +54,8 @@ fn steps(remedy: &Remedy, target: &Target<'_>) -> Vec<Step> {
         Remedy::CorrectSource { wrong, right, vip_origin } => {
             source::correct(target, wrong, right.as_ref(), vip_origin.as_deref())
         }
+        Remedy::NarrowIfVip(address) => source::narrow_if_vip(target, address),
+        Remedy::DiagnoseJoin => source::diagnose_join(target),
         Remedy::RunDoctor => source::find_cause(target),
         Remedy::ExemptFromNat { seen } => source::exempt_from_nat(target, *seen),
         Remedy::MatchNames { source, sans } => certificates::match_names(target, source, sans),
@@ -67,6 +70,9 @@ fn steps(remedy: &Remedy, target: &Target<'_>) -> Vec<Step> {
         }
         Remedy::UpgradeClient => clients::upgrade(),
         Remedy::Renew(certificate) => signing::renew(target, certificate),
+        Remedy::RenewOrCorrectClock(certificate) => {
+            certificates::renew_or_correct_clock(target, certificate)
+        }
         Remedy::CorrectClock(certificate) => certificates::correct_clock(target, certificate),
         Remedy::AddKeyUsages(certificate) => signing::add_key_usages(target, certificate),
         Remedy::ShareCa(certificate) => certificates::share_ca(target, certificate),
@@ -82,9 +88,13 @@ fn steps(remedy: &Remedy, target: &Target<'_>) -> Vec<Step> {
         Remedy::ListenBeyondLoopback { host, side } => {
             address::listen_beyond_loopback(target, host, *side)
         }
+        Remedy::ExposeMetrics(host) => etcd_flags::expose_metrics(target, host),
+        Remedy::ListenOnAddress(name) => address::listen_on_address(target, name),
         Remedy::ReplaceEndpoints(list) => clients::replace_endpoints(target, list),
         Remedy::RemoveBootstrapAnnotation => clients::remove_bootstrap_annotation(),
-        Remedy::RestoreAddress { absent, local } => address::restore(target, absent, *local),
+        Remedy::RestoreAddress { absent, local, seems_floating } => {
+            address::restore(target, absent, *local, *seems_floating)
+        }
         Remedy::AdvertiseOwnAddress { vip_url, local, side } => {
             address::advertise_own(target, vip_url, *local, *side)
         }
@@ -93,7 +103,10 @@ fn steps(remedy: &Remedy, target: &Target<'_>) -> Vec<Step> {
         Remedy::EnableSanCheck => etcd_flags::enable_san_check(),
         Remedy::StorePeerUrls { member, urls } => membership::correct_urls(target, member, urls),
         Remedy::MatchStoredMembers => membership::match_stored(target),
-        Remedy::MatchInitialCluster => membership::match_initial_cluster(target),
+        Remedy::MatchInitialCluster(conflict) => {
+            membership::match_initial_cluster(target, conflict)
+        }
+        Remedy::RemoveStaleMember(host) => vec![membership::remove_stale(target, host.as_ref())],
         Remedy::UseTunnel { tunnel, peers_use_tls } => proxy::use_tunnel(*tunnel, *peers_use_tls),
         Remedy::CheckTunnel => proxy::check_tunnel(),
         Remedy::BypassProxy { hosts } => proxy::bypass(target, hosts),
@@ -109,6 +122,7 @@ fn steps(remedy: &Remedy, target: &Target<'_>) -> Vec<Step> {
         Remedy::CheckLoad => network::check_load(),
         Remedy::Reinstall => vec![source::install(target, "Complete the installation")],
         Remedy::StartSourcepin => proxy::start_sourcepin(target),
+        Remedy::Alternative(remedy) => step::alternatively(steps(remedy, target)),
         Remedy::MendCause { id } => {
             vec![Step::new(format!("Mend the \"{id}\" finding first: this one follows from it"))]
         }

@@ -1,10 +1,10 @@
 //! Fixes for connections that never get as far as a certificate.
 
-use super::etcd_flags::Rancher;
+use super::membership;
 use super::shell::plain_host;
 use super::step::Step;
 use super::target::Target;
-use crate::distribution::{Distribution, Log};
+use crate::distribution::Log;
 use crate::doctor::symptom::{Obstacle, Party, Side};
 use crate::node::NodeAddress;
 
@@ -26,7 +26,7 @@ pub(super) fn reach(target: &Target<'_>, server: &Party, obstacle: Obstacle) -> 
         "If etcd runs there, see that it listens on that address and that the firewall admits port {port}"
     ));
     let firewall = there(firewall.run_all(listening.clone()).alternative());
-    let stale = remote.map(|host| remove_stale_member(target, &host.to_string()).alternative());
+    let stale = remote.map(|host| membership::remove_stale(target, Some(host)).alternative());
     match obstacle {
         Obstacle::NoSuchName => {
             let lookup = remote.and_then(plain_host).and_then(|name| shell(format!("getent hosts '{name}'")));
@@ -38,6 +38,14 @@ pub(super) fn reach(target: &Target<'_>, server: &Party, obstacle: Obstacle) -> 
             Step::new("See what has the port. If it is etcd, read its log, and see that DNS answers there")
                 .run_all(listening),
         )],
+        Obstacle::NoReply => {
+            let quorum = Step::new(format!(
+                "If etcd runs, see that the firewall admits port {port} from the client and port 2380 \
+                 between members: without a quorum it answers no one. Its log shows a refused \
+                 handshake, which a client reports only as a time-out"
+            ));
+            [stopped, there(quorum.alternative())].into_iter().chain(stale).collect()
+        }
         Obstacle::Refused => [stopped, firewall].into_iter().chain(stale).collect(),
         Obstacle::TimedOut | Obstacle::NoRoute => {
             let up = Step::new(format!(
@@ -62,24 +70,6 @@ fn quorum(members: usize) -> String {
             members / 2 + 1
         ),
     }
-}
-
-/// The removal is in words only, since it must never be run by pasting the whole fix.
-fn remove_stale_member(target: &Target<'_>, host: &str) -> Step {
-    let how = match target.distribution {
-        _ if Rancher::of(target).is_some() => "`kubectl delete node`",
-        Some(Distribution::K0s) => "`k0s etcd leave --peer-address`",
-        Some(Distribution::Talos) => "`talosctl etcd remove-member`",
-        Some(Distribution::OpenShift) => {
-            "OpenShift's procedure for replacing an unhealthy etcd member"
-        }
-        Some(Distribution::Kubespray) => "kubespray's remove-node.yml",
-        _ => "`etcdctl member remove`, with the ID that `etcdctl member list` shows",
-    };
-    Step::new(format!(
-        "If {host} is gone for good or was reset, it is a stale member: remove it by {how}. That needs a quorum"
-    ))
-    .on("a working member")
 }
 
 fn log_command(target: &Target<'_>) -> Option<String> {

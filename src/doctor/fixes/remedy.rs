@@ -4,7 +4,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
 use crate::doctor::facts::{EndpointList, Member};
-use crate::doctor::symptom::{CertFile, FileProblem, Obstacle, Part, Party, Role, Side};
+use crate::doctor::symptom::{
+    CertFile, FileProblem, FlagConflict, Obstacle, Part, Party, Role, Side,
+};
 use crate::etcd::Url;
 use crate::node::NodeAddress;
 use crate::pki::{Host, Sans};
@@ -19,6 +21,10 @@ pub(in crate::doctor) enum Remedy {
         right: Option<Host>,
         vip_origin: Option<String>,
     },
+    /// The address that was just certified may be a VIP, which must not be.
+    NarrowIfVip(Host),
+    /// A join fails, and the joiner's own facts can say why.
+    DiagnoseJoin,
     /// Peers refuse the node, and only its own facts can say why.
     RunDoctor,
     /// NAT rewrites the source. `seen` is what the receiver sees.
@@ -50,6 +56,8 @@ pub(in crate::doctor) enum Remedy {
     /// etcd's client before 3.3.14 checks every certificate against the first endpoint.
     UpgradeClient,
     Renew(Certificate),
+    /// The certificate has expired or is not valid yet.
+    RenewOrCorrectClock(Certificate),
     /// The certificate is not valid yet.
     CorrectClock(Certificate),
     AddKeyUsages(Certificate),
@@ -75,6 +83,10 @@ pub(in crate::doctor) enum Remedy {
         host: Host,
         side: Side,
     },
+    /// The metrics port is on loopback, and is scraped at this host.
+    ExposeMetrics(Host),
+    /// A listen URL has this name in place of an address.
+    ListenOnAddress(Host),
     /// The list as it should be: without repeats and stale entries.
     ReplaceEndpoints(EndpointList),
     RemoveBootstrapAnnotation,
@@ -82,6 +94,8 @@ pub(in crate::doctor) enum Remedy {
     RestoreAddress {
         absent: Host,
         local: Option<IpAddr>,
+        /// It is more likely a floating IP than an address that the node has lost.
+        seems_floating: bool,
     },
     /// The member advertises `vip_url`, and should advertise `local`.
     AdvertiseOwnAddress {
@@ -103,7 +117,9 @@ pub(in crate::doctor) enum Remedy {
     /// A joiner's `--initial-cluster` is not the stored member list.
     MatchStoredMembers,
     /// `--initial-cluster` and `--initial-advertise-peer-urls` disagree.
-    MatchInitialCluster,
+    MatchInitialCluster(FlagConflict),
+    /// The cluster still has a member at this host that is gone, or that is to join anew.
+    RemoveStaleMember(Option<Host>),
     /// sourcepin's tunnel is configured, and etcd does not dial through it.
     UseTunnel {
         tunnel: SocketAddr,
@@ -139,6 +155,8 @@ pub(in crate::doctor) enum Remedy {
     /// sourcepin's installation is incomplete.
     Reinstall,
     StartSourcepin,
+    /// Another cure, to use in place of the remedies before it.
+    Alternative(Box<Remedy>),
     /// The finding is an effect of the one with this id.
     MendCause {
         id: &'static str,

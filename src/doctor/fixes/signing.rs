@@ -10,7 +10,7 @@ use super::target::Target;
 use super::{kubeadm, openssl};
 use crate::distribution::Distribution;
 use crate::doctor::facts::own_peer_urls;
-use crate::doctor::symptom::{CertFile, Role};
+use crate::doctor::symptom::{CertFile, Role, is_masked_address};
 use crate::pki::Host;
 use crate::text::shell_quote;
 
@@ -35,6 +35,7 @@ fn issuer(target: &Target<'_>, certificate: &Certificate) -> Issuer {
     if let Some(rancher) = Rancher::of(target) {
         return Issuer::Rancher(rancher);
     }
+    let is_kubeadm = target.distribution == Some(Distribution::Kubeadm);
     match (target.distribution, file) {
         (Some(Distribution::K0s), _) => Issuer::K0s,
         (Some(Distribution::Kubespray), _) => Issuer::Kubespray,
@@ -42,7 +43,7 @@ fn issuer(target: &Target<'_>, certificate: &Certificate) -> Issuer {
         (Some(Distribution::Talos), _) => Issuer::Talos,
         (_, Some(file)) if !file.lacks_ca_key => match kubeadm::KeyPair::of(target, &file.cert) {
             Some(pair) => Issuer::Kubeadm(pair),
-            None if file.sans.is_some() => Issuer::Openssl(file),
+            None if file.sans.is_some() && !is_kubeadm => Issuer::Openssl(file),
             None => Issuer::Unknown(Some(file)),
         },
         (_, file) => Issuer::Unknown(file),
@@ -142,7 +143,7 @@ pub(super) fn add_host(target: &Target<'_>, certificate: &Certificate, host: &Ho
         ))
         .run_all(pair.reissue(own_address(target), hosts, true)),
         Issuer::Rancher(Rancher { program, unit }) => Step::new(format!(
-            "Add {host} to `tls-san` in /etc/rancher/{program}/config.yaml, and rotate the certificates"
+            "Add {host} to `tls-san` in /etc/rancher/{program}/config.yaml, beside what it has, and rotate the certificates"
         ))
         .set_all(entry.map(|entry| format!("tls-san: {entry}")))
         .run(format!("systemctl stop {unit}"))
@@ -151,7 +152,7 @@ pub(super) fn add_host(target: &Target<'_>, certificate: &Certificate, host: &Ho
         .restarting_etcd(),
         Issuer::Kubespray => {
             let name = if host.ip().is_some() { "etcd_cert_alt_ips" } else { "etcd_cert_alt_names" };
-            Step::new(format!("Add {host} to `{name}` in the inventory, and {KUBESPRAY_RUN}"))
+            Step::new(format!("Add {host} to `{name}` in the inventory, beside what it has, and {KUBESPRAY_RUN}"))
                 .on(KUBESPRAY_NODE)
                 .set_all(entry.map(|entry| format!("{name}: {entry}")))
                 .restarting_etcd()
@@ -171,7 +172,7 @@ pub(super) fn add_host(target: &Target<'_>, certificate: &Certificate, host: &Ho
         Issuer::Openssl(file) => Step::new(format!("Add {host} to {}", describe(role)))
             .run_all(openssl::reissue(&file, hosts)),
         Issuer::Unknown(file) => {
-            let kind = if matches!(host, Host::Name(_)) { "a" } else { "an IP" };
+            let kind = if host.ip().is_some() || is_masked_address(host) { "an IP" } else { "a" };
             in_words(role, file.as_ref(), &format!("{host} as {kind} SAN, beside those that it has"))
         }
     };

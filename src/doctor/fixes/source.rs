@@ -1,11 +1,13 @@
 //! Fixes for a source address that the peers refuse.
 
 use std::net::IpAddr;
+use std::path::Path;
 
 use super::etcd_flags;
 use super::shell::path;
 use super::step::{Step, alternatively, only_when};
 use super::target::Target;
+use crate::config::Config;
 use crate::distribution::{Distribution, InstallMethod};
 use crate::doctor::facts::own_peer_urls;
 use crate::doctor::network::{Network, Route};
@@ -36,8 +38,7 @@ pub(super) fn correct(
     if holder.is_none() && vip_origin.is_none() && target.has_shell() {
         let family = if matches!(wrong, Host::Ip(IpAddr::V6(_))) { " -6" } else { "" };
         let confirm = Step::new(format!(
-            "If {wrong} is not on that node, NAT rewrites the source or another node has a copy \
-             of the certificate. Give this output and the log to `sourcepin explain` to find out"
+            "If {wrong} is not on that node, give this output and the log to `sourcepin explain`"
         ));
         steps.push(confirm.run(format!("ip{family} address; ip{family} route")).alternative());
     }
@@ -94,19 +95,24 @@ fn can_narrow(network: &Network, vip: &NodeAddress, peers: &[IpAddr]) -> bool {
 /// Only the two addresses are known. One near the certified address is most often a VIP, and one
 /// in another network means that the node has advertised the wrong NIC.
 fn from_addresses(target: &Target<'_>, wrong: &Host, right: Option<&Host>) -> Vec<Step> {
-    let vip = vec![declare_vip(target, wrong, "").when(&format!("If {wrong} is a VIP"))];
     let chosen = etcd_flags::choose_address(target, Some(wrong));
-    let chosen = only_when(&format!("If {wrong} is the node's own address"), chosen);
-    if target.distribution == Some(Distribution::Talos) {
-        chosen
-    } else if right.is_some_and(|right| are_near(wrong, right)) {
-        [vip, alternatively(chosen)].concat()
-    } else {
-        [chosen, alternatively(vip)].concat()
+    // Talos always adds its VIP as a /32.
+    let may_be_vip = target.distribution != Some(Distribution::Talos);
+    if !may_be_vip || right.is_some_and(|right| !are_near(wrong, right)) {
+        return chosen;
     }
+    let vip = declare_vip(target, wrong, "").when(&format!("If {wrong} is a VIP"));
+    let chosen = only_when(&format!("If {wrong} is the node's own address"), chosen);
+    [vec![vip], alternatively(chosen)].concat()
 }
 
-fn are_near(one: &Host, other: &Host) -> bool {
+pub(super) fn narrow_if_vip(target: &Target<'_>, address: &Host) -> Vec<Step> {
+    let condition = format!("If {address} is a VIP, keep it out of the certificate. Instead");
+    vec![declare_vip(target, address, "").when(&condition).alternative()]
+}
+
+/// Whether two addresses, which may be masked, seem to be in one subnet.
+pub(in crate::doctor) fn are_near(one: &Host, other: &Host) -> bool {
     match (one.ip(), other.ip()) {
         (Some(IpAddr::V4(one)), Some(IpAddr::V4(other))) => {
             (one.to_bits() ^ other.to_bits()) >> 10 == 0
@@ -190,15 +196,21 @@ fn route_with_source(network: &Network, peers: &[IpAddr], own: &NodeAddress) -> 
 
 /// The cure that works whatever the routes are.
 fn pin(target: &Target<'_>) -> Vec<Step> {
-    let lasting = "Have sourcepin pin the source of etcd's peer connections, from now on";
-    match target.config {
-        Some(config) if target.has_shell() => vec![
-            Step::new("Pin the source of etcd's peer connections, until the next boot")
-                .run(format!("sudo sourcepin pin --config {}", path(config))),
-            install(target, "Keep it pinned"),
-        ],
-        _ => vec![install(target, lasting)],
-    }
+    let Some(config) = target.config.filter(|_| target.has_shell()) else {
+        return vec![install(target, "Have sourcepin pin the source of etcd's peer connections")];
+    };
+    let now = Step::new("Pin the source of etcd's peer connections, until the next boot")
+        .run(format!("sourcepin pin --config {}", path(config)));
+    // `install` knows only the default config, and would write one beside the operator's own.
+    let lasting = if config == Path::new(Config::INSTALLED) {
+        install(target, "Keep it pinned")
+    } else {
+        Step::new(format!(
+            "Keep it pinned: have `sourcepin run --config {}` start at boot, before etcd",
+            path(config)
+        ))
+    };
+    vec![now, lasting]
 }
 
 pub(super) fn install(target: &Target<'_>, goal: &str) -> Step {
@@ -209,8 +221,8 @@ pub(super) fn install(target: &Target<'_>, goal: &str) -> Step {
         Some(InstallMethod::StaticPod(_)) => Step::new(format!(
             "{goal}. If the node lacks sourcepin's image, add `--image-archive` with the release's .oci.tar"
         ))
-        .run("sudo sourcepin install"),
-        Some(InstallMethod::Systemd) | None => Step::new(goal).run("sudo sourcepin install"),
+        .run("sourcepin install"),
+        Some(InstallMethod::Systemd) | None => Step::new(goal).run("sourcepin install"),
     }
 }
 
@@ -240,6 +252,20 @@ pub(super) fn find_cause(target: &Target<'_>) -> Vec<Step> {
     vec![doctor.run("sourcepin doctor"), logs.alternative()]
 }
 
+pub(super) fn diagnose_join(target: &Target<'_>) -> Vec<Step> {
+    let joiner = target.node.as_deref().unwrap_or("the joining node");
+    let (mut steps, chosen) = (find_cause(target), etcd_flags::choose_address(target, None));
+    steps.extend(only_when("If it advertises a VIP or the wrong NIC", chosen).into_iter().take(1));
+    if target.has_shell() {
+        steps.push(
+            install(target, "If it holds a VIP, have sourcepin pin its source, and join again")
+                .alternative(),
+        );
+    }
+    let on_joiner = |step: Step| if step.node.is_none() { step.on(joiner) } else { step };
+    steps.into_iter().map(on_joiner).collect()
+}
+
 pub(super) fn exempt_from_nat(target: &Target<'_>, seen: Option<IpAddr>) -> Vec<Step> {
     let port = target.etcd.and_then(|etcd| own_peer_urls(etcd).next()).map_or(2380, |url| url.port);
     let is_ipv6 = seen.is_some_and(|seen| seen.is_ipv6());
@@ -259,10 +285,9 @@ pub(super) fn exempt_from_nat(target: &Target<'_>, seen: Option<IpAddr>) -> Vec<
         format!("the machine that does the NAT ({seen})")
     }))
     .run(format!("{iptables} -t nat -I POSTROUTING -p tcp --dport {port} -j ACCEPT"));
-    let kubeadm = (target.distribution == Some(Distribution::Kubeadm))
-        .then(|| "/etc/kubernetes/manifests/etcd.yaml".into());
-    let file = target.etcd_file.map(|file| file.to_string_lossy()).or(kubeadm);
-    let Some((seen, file)) = seen.zip(file).filter(|_| !target.generates_flags()) else {
+
+    let file = target.etcd_file.map_or("auto".into(), |file| file.to_string_lossy());
+    let Some(seen) = seen.filter(|_| !target.generates_flags()) else {
         return vec![exempt];
     };
     let everywhere = if is_ipv6 { "[::]" } else { "0.0.0.0" };

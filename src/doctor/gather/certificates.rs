@@ -6,7 +6,9 @@ use std::time::{Duration, SystemTime};
 
 use super::collector::Collector;
 use crate::doctor::facts::{DialCertificate, own_peer_urls};
-use crate::doctor::symptom::{CertFile, Flaw, Holder, Part, Party, Role, Side, Symptom};
+use crate::doctor::symptom::{
+    CertFile, FileProblem, Flaw, Holder, Part, Party, Role, Side, Symptom,
+};
 use crate::etcd::Url;
 use crate::etcd::settings::Launch;
 use crate::pki::{Certificate, Distrust, Identity, PkiError, Trust, Usage};
@@ -199,7 +201,7 @@ impl Use<'_> {
             if let Some(path) = path.filter(|it| {
                 collector.node.etcd_file.is_some() && it.is_absolute() && is_absent(it)
             }) {
-                let symptom = Symptom::NoSuchFile(part, path.to_owned());
+                let symptom = Symptom::UnusableFile(part, path.to_owned(), FileProblem::Missing);
                 collector
                     .observe(symptom, "the settings of etcd or the API server name it".to_owned());
             }

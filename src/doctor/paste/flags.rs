@@ -6,8 +6,10 @@ use super::cues::{Cue, Cues};
 use super::pairs::{URL_FLAGS, json_pairs, unquoted, word_pairs};
 use super::scan::{self, after};
 use crate::doctor::facts::{EndpointList, Pasted, own_urls};
+use crate::doctor::symptom::Symptom;
 use crate::etcd::settings::{Flags, Launch, Variables};
 use crate::etcd::{Settings, Url};
+use crate::pki::Host;
 use crate::vips::kube_vip;
 
 const MAX_KEPT: usize = 32;
@@ -21,7 +23,7 @@ const KUBE_VIP_VARIABLES: [&str; 5] =
     ["address", "vip_address", "vip_interface", "vip_cidr", "vip_subnet"];
 
 #[derive(Default)]
-pub(super) struct Gatherer {
+pub(super) struct FlagReader {
     etcds: Vec<Settings>,
     /// The etcd that is being read. A flag that comes a second time starts the next.
     flags: Flags,
@@ -34,6 +36,8 @@ pub(super) struct Gatherer {
     data: Vec<Url>,
     bootstrap: Option<IpAddr>,
     certified: Vec<IpAddr>,
+    /// Addresses that a certificate is shown to have as DNS names.
+    addresses_as_names: Vec<IpAddr>,
     kube_vip: Variables,
 }
 
@@ -43,11 +47,13 @@ enum Awaited {
     #[default]
     Nothing,
     ValueOf(String),
+    /// The value is on the line after `value:`.
+    FoldedValueOf(String),
     Items(EndpointList),
     Data,
 }
 
-impl Gatherer {
+impl FlagReader {
     pub(super) fn awaits_more(&self) -> bool {
         !matches!(self.awaited, Awaited::Nothing)
     }
@@ -87,16 +93,27 @@ impl Gatherer {
             .chain(after(text, "and IPs ").and_then(scan::bracketed));
         self.certified.extend(sans.flat_map(scan::addresses));
         self.certified.truncate(scan::MAX_ITEMS);
+        let names = text.split("DNS:").skip(1).filter_map(|rest| scan::host(rest)?.ip());
+        self.addresses_as_names.extend(names);
+        self.addresses_as_names.truncate(scan::MAX_ITEMS);
     }
 
-    pub(super) fn finish(mut self, facts: &mut Pasted) {
+    pub(super) fn finish(mut self, pasted: &mut Pasted) {
         self.take_awaited("");
         self.end_etcd();
         if self.kube_vip.keys().any(|name| name.starts_with("vip_")) {
-            facts.vips.extend(kube_vip(&self.kube_vip).into_iter().take(MAX_KEPT));
+            pasted.vips.extend(kube_vip(&self.kube_vip).into_iter().take(MAX_KEPT));
         }
-        (facts.etcds, facts.endpoint_lists) = (self.etcds, self.lists);
-        (facts.bootstrap, facts.certified) = (self.bootstrap, self.certified);
+        // Go's error for a missing IP SAN does not list the names.
+        for event in &mut pasted.events {
+            if let Symptom::NotCovered { wanted: Host::Ip(wanted), sans, .. } = &mut event.symptom
+                && self.addresses_as_names.contains(wanted)
+            {
+                sans.dns.push(wanted.to_string());
+            }
+        }
+        (pasted.etcds, pasted.endpoint_lists) = (self.etcds, self.lists);
+        (pasted.bootstrap, pasted.certified) = (self.bootstrap, self.certified);
     }
 
     /// Whether the line was the one expected.
@@ -104,8 +121,19 @@ impl Gatherer {
         match std::mem::take(&mut self.awaited) {
             Awaited::Nothing => return false,
             Awaited::ValueOf(name) => {
-                let Some(value) = text.strip_prefix("value:") else { return false };
-                self.add(vec![(Flags::name_of_variable(&name).unwrap_or(name), unquoted(value))]);
+                let value = text.strip_prefix("value:").or_else(|| text.strip_prefix("\"value\":"));
+                let Some(value) = value.map(str::trim) else { return false };
+                if matches!(value, "" | ">" | ">-" | "|" | "|-") {
+                    self.awaited = Awaited::FoldedValueOf(name);
+                } else {
+                    self.add_variable(name, value);
+                }
+            }
+            Awaited::FoldedValueOf(name) => {
+                if text.contains(": ") {
+                    return false;
+                }
+                self.add_variable(name, text);
             }
             Awaited::Items(mut list) => {
                 let item = text.starts_with(['-', '"']).then(|| scan::urls(text).pop()).flatten();
@@ -138,7 +166,10 @@ impl Gatherer {
                 let urls = std::mem::take(&mut self.data);
                 self.add_list(EndpointList { name: CONFIG_MAP, urls });
             }
-            "name" if line.trim_start().starts_with('-') && value.len() < 64 => {
+            "name"
+                if (line.trim_start().starts_with(['-', '"']) || is_variable(&value))
+                    && value.len() < 64 =>
+            {
                 self.awaited = Awaited::ValueOf(value)
             }
             "name" if !line.starts_with("name") => {}
@@ -169,6 +200,10 @@ impl Gatherer {
         Vec::new()
     }
 
+    fn add_variable(&mut self, name: String, value: &str) {
+        self.add(vec![(Flags::name_of_variable(&name).unwrap_or(name), unquoted(value))]);
+    }
+
     fn add(&mut self, mut pairs: Vec<(String, String)>) {
         pairs.retain(|(_, value)| value.len() < MAX_VALUE);
         let (flags, others): (Vec<_>, Vec<_>) =
@@ -188,6 +223,7 @@ impl Gatherer {
             match &*name {
                 "etcd-servers" => self.add_list(list("--etcd-servers")),
                 "endpoints" | "ETCDCTL_ENDPOINTS" => self.add_list(list("--endpoints")),
+                "ALL_ETCD_ENDPOINTS" => self.add_list(list("ALL_ETCD_ENDPOINTS")),
                 "HTTP_PROXY" | "HTTPS_PROXY" | "NO_PROXY" | "http_proxy" | "https_proxy"
                 | "no_proxy" => {
                     if self.flags == Flags::default() {
@@ -249,6 +285,10 @@ fn is_etcd_flag(name: &str, value: &str) -> bool {
         }
         name => URL_FLAGS.contains(&name) && value.contains("://"),
     }
+}
+
+fn is_variable(text: &str) -> bool {
+    text.contains('_') && !text.contains(|c: char| c.is_ascii_lowercase())
 }
 
 fn is_key(text: &str) -> bool {

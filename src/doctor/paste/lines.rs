@@ -3,6 +3,8 @@
 use std::borrow::Cow;
 use std::io::{self, Read};
 
+use crate::text;
+
 /// A longer line is read as several.
 const MAX_LINE: usize = 64 << 10;
 const CHUNK: usize = 256 << 10;
@@ -12,24 +14,15 @@ const ESCAPE: u8 = 0x1b;
 pub(super) fn each(mut input: impl Read, mut take: impl FnMut(&[u8])) -> io::Result<()> {
     let mut head = Vec::new();
     input.by_ref().take(16).read_to_end(&mut head)?;
-    let mut input = head.as_slice().chain(input);
-    let is_nul =
-        |at: usize| head.len() > 5 && head[at..].iter().step_by(2).take(3).all(|byte| *byte == 0);
-    match head[..] {
-        [0x1f, 0x8b, ..]
-        | [0x28, 0xb5, 0x2f, 0xfd, ..]
-        | [0xfd, b'7', b'z', ..]
-        | [b'P', b'K', 3, 4, ..] => Err(io::Error::other(
+    let is_compressed = [&b"\x1f\x8b"[..], b"\x28\xb5\x2f\xfd", b"\xfd7z", b"PK\x03\x04"]
+        .iter()
+        .any(|magic| head.starts_with(magic));
+    if is_compressed {
+        return Err(io::Error::other(
             "it is compressed; pipe it in through zcat, zstdcat, xzcat or `unzip -p`",
-        )),
-        [0xff, 0xfe, ..] => split(&mut Utf16::new(input, u16::from_le_bytes), &mut take),
-        [0xfe, 0xff, ..] => split(&mut Utf16::new(input, u16::from_be_bytes), &mut take),
-        [1..=255, ..] if is_nul(1) => split(&mut Utf16::new(input, u16::from_le_bytes), &mut take),
-        [0, 1..=255, ..] if is_nul(0) => {
-            split(&mut Utf16::new(input, u16::from_be_bytes), &mut take)
-        }
-        _ => split(&mut input, &mut take),
+        ));
     }
+    split(&mut text::decoding(head.as_slice().chain(input)), &mut take)
 }
 
 fn split(input: &mut dyn Read, take: &mut impl FnMut(&[u8])) -> io::Result<()> {
@@ -64,29 +57,6 @@ fn split(input: &mut dyn Read, take: &mut impl FnMut(&[u8])) -> io::Result<()> {
     Ok(())
 }
 
-/// Reads UTF-16 as UTF-8. Nothing that is looked for lies beyond the basic plane.
-struct Utf16<R> {
-    input: R,
-    unit: fn([u8; 2]) -> u16,
-    raw: Vec<u8>,
-}
-
-impl<R> Utf16<R> {
-    fn new(input: R, unit: fn([u8; 2]) -> u16) -> Self {
-        Self { input, unit, raw: Vec::new() }
-    }
-}
-
-impl<R: Read> Read for Utf16<R> {
-    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        self.raw.clear();
-        self.input.by_ref().take((out.len() / 3 * 2) as u64).read_to_end(&mut self.raw)?;
-        let units = self.raw.as_chunks().0.iter().map(|pair| u32::from((self.unit)(*pair)));
-        let chars = units.map(|unit| char::from_u32(unit).unwrap_or(char::REPLACEMENT_CHARACTER));
-        Ok(chars.fold(0, |written, c| written + c.encode_utf8(&mut out[written..]).len()))
-    }
-}
-
 /// Without colour codes, and with the quotes, dashes and spaces that a word processor replaced.
 pub(super) fn clean(raw: &[u8]) -> Cow<'_, str> {
     if raw.is_ascii()
@@ -95,12 +65,13 @@ pub(super) fn clean(raw: &[u8]) -> Cow<'_, str> {
     {
         return Cow::Borrowed(line);
     }
-    let text = String::from_utf8_lossy(raw);
-    let mut line = String::with_capacity(text.len());
-    let mut chars = text.chars();
+    let written = String::from_utf8_lossy(raw);
+    let mut line = String::with_capacity(written.len());
+    let mut chars = written.chars();
     while let Some(c) = chars.next() {
         match c {
             '\x1b' => drop(chars.find(|c| c.is_ascii_alphabetic())),
+            // UTF-16 that has no byte-order mark arrives with a NUL beside each letter.
             '\0' | '\u{feff}' | '\u{200b}' | '\u{ad}' => {}
             '“' | '”' | '„' | '«' | '»' | '″' => line.push('"'),
             '‘' | '’' => line.push('\''),

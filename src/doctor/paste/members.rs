@@ -1,16 +1,50 @@
 //! Member lists, as etcdctl prints them and as errors quote them.
 
+use super::cues::{Cue, Cues};
 use super::scan::{self, after};
 use crate::doctor::facts::Member;
 
 const MAX_MEMBERS: usize = 64;
+const MAX_OBJECT: usize = 2048;
+/// JSON tools that compute with doubles round larger numbers than this.
+const LARGEST_EXACT: u64 = 1 << 53;
 
 /// A later word on a member replaces an earlier one, as posts often show before and after.
 #[derive(Default)]
-pub(super) struct Members(Vec<Member>);
+pub(super) struct Members {
+    list: Vec<Member>,
+    /// The lines so far of the innermost object of pretty-printed JSON.
+    object: Option<String>,
+}
 
 impl Members {
-    pub(super) fn line(&mut self, line: &str) {
+    pub(super) fn is_in_object(&self) -> bool {
+        self.object.is_some()
+    }
+
+    pub(super) fn line(&mut self, line: &str, cues: Cues) {
+        let text = line.trim();
+        if text.starts_with('}')
+            && let Some(object) = self.object.take()
+        {
+            json(&object).map(without_rounded_id).into_iter().for_each(|member| self.add(member));
+        }
+        if text.ends_with('{') {
+            self.object = Some(String::new());
+        } else if let Some(object) = &mut self.object
+            && text.starts_with(['"', ']'])
+            && object.len() + text.len() < MAX_OBJECT
+        {
+            object.push_str(text);
+        } else {
+            self.object = None;
+            if cues.has(Cue::MemberList) {
+                self.whole_line(line);
+            }
+        }
+    }
+
+    fn whole_line(&mut self, line: &str) {
         if let Some(found) = after(line, "cluster. Found") {
             // `https: //` is how some ticket systems leave it.
             let found = scan::bracketed(found).unwrap_or_default().replace(": //", "://");
@@ -25,13 +59,15 @@ impl Members {
             line.split("{ID:").skip(1).filter_map(go_struct).for_each(|member| self.add(member));
         } else if line.contains("\"peerURLs\"") {
             line.split('{').filter_map(json).for_each(|member| self.add(member));
-        } else if let Some(member) = row(line).or_else(|| version_2(line)) {
+        } else if let Some(member) =
+            row(line).or_else(|| version_2(line)).or_else(|| talos_row(line))
+        {
             self.add(member);
         }
     }
 
     pub(super) fn finish(self) -> Vec<Member> {
-        self.0
+        self.list
     }
 
     fn add(&mut self, mut new: Member) {
@@ -44,9 +80,9 @@ impl Members {
             Some((old, new)) => old == new,
             None => old.name == new.name,
         };
-        match self.0.iter().position(is_same) {
-            Some(at) if new.id.is_some() || self.0[at].id.is_none() => self.0[at] = new,
-            None if self.0.len() < MAX_MEMBERS => self.0.push(new),
+        match self.list.iter().position(is_same) {
+            Some(at) if new.id.is_some() || self.list[at].id.is_none() => self.list[at] = new,
+            None if self.list.len() < MAX_MEMBERS => self.list.push(new),
             _ => {}
         }
     }
@@ -81,11 +117,25 @@ fn version_2(line: &str) -> Option<Member> {
     })
 }
 
+/// `NODE ID HOSTNAME PEER_URLS CLIENT_URLS LEARNER`, from `talosctl etcd members`.
+fn talos_row(line: &str) -> Option<Member> {
+    let [_, id, name, peer_urls, client_urls, ..] = line.split_whitespace().collect::<Vec<_>>()[..]
+    else {
+        return None;
+    };
+    Some(Member {
+        id: Some(scan::member_id(id)?),
+        name: name.to_owned(),
+        peer_urls: scan::urls(peer_urls),
+        client_urls: scan::urls(client_urls),
+    })
+}
+
 /// What follows `&{ID:` in a joiner's error.
 fn go_struct(text: &str) -> Option<Member> {
     Some(Member {
         id: Some(scan::member_id(text.split(' ').next()?)?),
-        name: after(text, "Name:")?.split(' ').next()?.to_owned(),
+        name: after(text, "Name:")?.split(' ').next()?.trim_matches('"').to_owned(),
         peer_urls: url_list(text, "PeerURLs"),
         client_urls: url_list(text, "ClientURLs"),
     })
@@ -97,11 +147,20 @@ fn json(text: &str) -> Option<Member> {
     let name = after(text, "\"name\":").and_then(|rest| rest.split('"').nth(1));
     Some(Member {
         // With `--hex` it is a string.
-        id: Some(id.parse().ok().or_else(|| scan::member_id(id))?),
+        id: id.parse().ok().or_else(|| scan::member_id(id)),
         name: name.unwrap_or_default().to_owned(),
         peer_urls: url_list(text, "peerURLs"),
         client_urls: url_list(text, "clientURLs"),
     })
+}
+
+/// jq before 1.7 prints 17 digits of an ID and then zeros. A command must not be given that.
+fn without_rounded_id(member: Member) -> Member {
+    let is_rounded = |id: u64| {
+        let kept = 10_u64.pow(id.ilog10().saturating_sub(16).max(1));
+        id.is_multiple_of(kept)
+    };
+    Member { id: member.id.filter(|id| *id <= LARGEST_EXACT || !is_rounded(*id)), ..member }
 }
 
 fn url_list(text: &str, name: &str) -> Vec<crate::etcd::Url> {

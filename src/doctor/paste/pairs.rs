@@ -51,7 +51,7 @@ pub(super) fn word_pairs(text: &str) -> Vec<(String, String)> {
         // etcdctl's own TLS flags once had the server's names.
         if !text.contains("etcdctl")
             || name.eq_ignore_ascii_case("endpoints")
-            || name == "ETCDCTL_ENDPOINTS"
+            || name.ends_with("_ENDPOINTS")
         {
             pairs.push((name, unquoted(value)));
         }

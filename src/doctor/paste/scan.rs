@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use crate::doctor::symptom::is_masked_address;
 use crate::etcd::Url;
 use crate::pki::Host;
 
@@ -31,13 +32,31 @@ pub(super) fn authority(text: &str) -> Option<(Host, u16)> {
     let mut parts = parts
         .map(|part| part.trim_end_matches([':', ']', '.']))
         .filter(|part| !part.starts_with(':'));
-    parts.find_map(Url::parse_authority)
+    parts.find_map(|part| Url::parse_authority(part).or_else(|| masked_authority(part)))
+}
+
+/// Such as `10.0.*.*:2379` or `<node-ip>:2379`, where a post hides the address.
+fn masked_authority(text: &str) -> Option<(Host, u16)> {
+    let (host, port) = text.rsplit_once(':')?;
+    let host = Host::Name(host.to_owned());
+    (text.len() < 80 && is_masked_address(&host)).then_some((host, port.parse().ok()?))
+}
+
+/// etcd's client, peer and metrics ports, kubespray's second etcd, and those of etcd 2.
+pub(super) fn is_etcd_port(port: u16) -> bool {
+    matches!(port, 2379..=2383 | 4001 | 7001)
+}
+
+/// The entries of a list.
+pub(super) fn items(text: &str) -> impl Iterator<Item = &str> {
+    words(text).filter(|word| word.len() < 256).take(MAX_ITEMS)
 }
 
 /// The next word, as a host.
 pub(super) fn host(text: &str) -> Option<Host> {
-    let word = words(text).next()?.trim_end_matches(['.', ':']);
-    (word.len() < 256).then(|| Host::new(word))
+    let word = words(text).next()?;
+    let is_cut = word.ends_with(['>', '…']) && !word.contains('<') || word.ends_with("...");
+    (word.len() < 256 && !is_cut).then(|| Host::new(word.trim_end_matches(['.', ':'])))
 }
 
 /// Every URL with a port.

@@ -1,4 +1,5 @@
-//! Counts symptoms in bounded memory, and forgets outages that the log shows to be over.
+//! Counts symptoms in bounded memory. It forgets outages that the log shows to be over, and lets
+//! no title or cut line stand against a whole one.
 
 use std::collections::HashMap;
 use std::mem::{Discriminant, discriminant};
@@ -7,34 +8,38 @@ use std::sync::LazyLock;
 use memchr::memmem::Finder;
 
 use super::cues::{Cue, Cues};
-use super::{logs, scan};
-use crate::doctor::symptom::{Event, Symptom};
+use super::{evidence, scan};
+use crate::doctor::facts::Pasted;
+use crate::doctor::symptom::{Event, Flaw, Symptom};
 use crate::text::Escaped;
 
 /// For each kind of symptom, so that a flood of one cannot hide another.
 const MAX_OF_A_KIND: usize = 64;
 const MAX_TIMES: usize = 64;
-const MAX_EVIDENCE: usize = 240;
 const MAX_REMEMBERED: usize = 2048;
 const MAX_REMEMBERED_LENGTH: usize = 2048;
-const MAX_FATAL: usize = 3;
 const MAX_PEERS: usize = 256;
 /// A peer's prober goes on reporting it for a few rounds after it is back.
 const ECHOES: u64 = 4;
 
 static REJECTED: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new("rejected connection"));
 
+/// Where a symptom was read, the most reliable first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Origin {
+    WholeLine,
+    CutLine,
+    /// A title, or a sentence that quotes a few words of an error.
+    Prose,
+}
+
 #[derive(Default)]
 pub(super) struct Tally {
-    events: Vec<Event>,
-    places: HashMap<Symptom, usize>,
+    events: Vec<(Event, Origin)>,
+    indices: HashMap<Symptom, usize>,
     kinds: HashMap<Discriminant<Symptom>, usize>,
     left_out: u64,
-    /// How many rejections were not understood, and the first.
-    unread: Option<(u64, String)>,
-    /// The last few different fatal lines that were not understood.
-    fatal: Vec<String>,
-    /// Rejections as they were written, less the time and the port, and their events' places.
+    /// Rejections as they were written, less the time and the port, and their events' indices.
     remembered: HashMap<Vec<u8>, Option<usize>>,
     key: Vec<u8>,
     peers: HashMap<u64, Peer>,
@@ -47,83 +52,102 @@ struct Peer {
 }
 
 impl Tally {
-    /// Counts the line if it repeats a rejection, which saves parsing it.
+    /// Counts the line if it repeats a rejection.
     pub(super) fn count_repeat(&mut self, raw: &[u8]) -> bool {
         if self.remembered.is_empty() || !self.make_key(raw) {
             return false;
         }
-        let Some(&place) = self.remembered.get(&self.key) else { return false };
-        self.count(place, raw);
+        let Some(&index) = self.remembered.get(&self.key) else { return false };
+        self.count(index, raw);
         true
     }
 
-    /// Whether the message shows a symptom. `raw` is the line as written, if it is the whole message.
-    pub(super) fn add(&mut self, message: &str, cues: Cues, raw: Option<&[u8]>) -> bool {
-        if cues.has(Cue::Recovered) {
-            self.recover(message);
-        }
-        let Some(symptom) = logs::symptom(message, cues) else { return false };
+    /// `raw` is the line as written, if it is the whole message.
+    pub(super) fn add(
+        &mut self,
+        symptom: Symptom,
+        origin: Origin,
+        message: &str,
+        cues: Cues,
+        raw: Option<&[u8]>,
+    ) {
         let is_outage = matches!(symptom, Symptom::Unreachable(..) | Symptom::Dropped(_));
-        let place = self.place_of(symptom, message);
-        self.count(place, message.as_bytes());
-        if let Some(place) = place.filter(|_| is_outage && cues.has(Cue::PeerDial))
-            && let Some(peer) = self.peer(message).filter(|peer| !peer.events.contains(&place))
+        let index = self.index_of(symptom, origin, message);
+        self.count(index, message.as_bytes());
+        if let Some(index) = index.filter(|_| is_outage && cues.is_peer_dial())
+            && let Some(peer) = self.peer(message).filter(|peer| !peer.events.contains(&index))
         {
-            peer.events.push(place);
+            peer.events.push(index);
         }
-        if raw.is_some_and(|raw| cues.has(Cue::Rejected) && self.make_key(raw)) {
+        let is_whole_rejection = cues.has(Cue::Rejected) && origin == Origin::WholeLine;
+        if raw.is_some_and(|raw| is_whole_rejection && self.make_key(raw)) {
             if self.remembered.len() == MAX_REMEMBERED {
                 self.remembered.clear();
             }
-            self.remembered.insert(self.key.clone(), place);
-        }
-        true
-    }
-
-    /// Keeps track of rejections and fatal lines that show no symptom, so that they are not taken for health.
-    pub(super) fn pass_over(&mut self, message: &str, cues: Cues) {
-        if cues.has(Cue::Rejected) && scan::clock(message.as_bytes()).is_some() {
-            self.unread.get_or_insert_with(|| (0, excerpt(message))).0 += 1;
-        } else if cues.has(Cue::Fatal) {
-            let line = excerpt(message);
-            self.fatal.retain(|earlier| *earlier != line);
-            if self.fatal.len() == MAX_FATAL {
-                self.fatal.remove(0);
-            }
-            self.fatal.push(line);
+            self.remembered.insert(self.key.clone(), index);
         }
     }
 
-    pub(super) fn unread_errors(&self) -> u64 {
-        self.unread.as_ref().map_or(0, |(count, _)| *count) + self.fatal.len() as u64
-    }
-
-    pub(super) fn notes(&self) -> Vec<String> {
-        let unread = self.unread.iter().map(|(count, first)| {
-  format!("Rejections that are cut short (try `journalctl --no-pager`) or have a cause with no finding: {count}. The first: {}", Escaped(first))
- });
-        let left_out = (self.left_out > 0).then(|| {
-            format!(
-                "{} lines went uncounted: the text has too many different faults.",
-                self.left_out
-            )
-        });
-        let fatal = self
-            .fatal
-            .iter()
-            .map(|line| format!("This fatal line was not understood: {}", Escaped(line)));
-        unread.chain(fatal).chain(left_out).collect()
-    }
-
-    pub(super) fn finish(mut self) -> Vec<Event> {
-        for place in self.peers.values().filter(|peer| peer.came_back).flat_map(|peer| &peer.events)
+    /// Clears the symptoms that the message shows to be over.
+    pub(super) fn note_recovery(&mut self, message: &str, cues: Cues) {
+        if cues.has(Cue::Promoted) && !cues.has(Cue::LearnerStalled) {
+            self.clear(|_, symptom| *symptom == Symptom::LearnerStalled);
+        } else if cues.has(Cue::Serving) {
+            // At every boot the API server starts before etcd is up.
+            self.clear(|_, symptom| {
+                matches!(symptom, Symptom::Unreachable(..))
+                    && symptom.host().is_some_and(|host| host.is_loopback())
+            });
+        } else if cues.has(Cue::PeerIsBack)
+            && let Some(peer) = self.peer(message)
         {
-            if self.events[*place].count <= ECHOES {
-                self.events[*place].count = 0;
+            peer.came_back = true;
+            // A refused member also calls its peers active, as their dials to it succeed. So only
+            // an unreachable peer is cleared by that.
+            let indices = peer.events.clone();
+            self.clear(|at, it| indices.contains(&at) && matches!(it, Symptom::Unreachable(..)));
+        }
+    }
+
+    pub(super) fn finish(mut self, pasted: &mut Pasted) {
+        for index in self.peers.values().filter(|peer| peer.came_back).flat_map(|peer| &peer.events)
+        {
+            let (event, _) = &mut self.events[*index];
+            if event.count <= ECHOES {
+                event.count = 0;
             }
         }
-        self.events.retain(|event| event.count > 0);
-        self.events
+        self.events.retain(|(event, _)| event.count > 0);
+        self.events.sort_by_key(|(event, origin)| (*origin, event.symptom.is_vague()));
+        settle_dates(&mut self.events);
+        let is_fault = |event: &Event| !matches!(event.symptom, Symptom::HungUp(_));
+        let has_logged_fault =
+            self.events.iter().any(|(event, origin)| *origin != Origin::Prose && is_fault(event));
+        for (event, origin) in self.events {
+            let mut kept = pasted.events.iter_mut();
+            if let Some(better) = kept.find(|better| says_no_more(&event, origin, better)) {
+                better.count += if origin == Origin::Prose { 0 } else { event.count };
+            } else if origin == Origin::Prose && has_logged_fault {
+                let line = Escaped(&event.evidence);
+                pasted.notes.push(format!("Left out, because no log line shows it: {line}"));
+            } else {
+                pasted.events.push(event);
+            }
+        }
+        if self.left_out > 0 {
+            let count = self.left_out;
+            pasted.notes.push(format!(
+                "{count} lines went uncounted: the text has too many different faults."
+            ));
+        }
+    }
+
+    fn clear(&mut self, is_over: impl Fn(usize, &Symptom) -> bool) {
+        for (at, (event, _)) in self.events.iter_mut().enumerate() {
+            if is_over(at, &event.symptom) {
+                event.count = 0;
+            }
+        }
     }
 
     fn make_key(&mut self, raw: &[u8]) -> bool {
@@ -145,22 +169,28 @@ impl Tally {
         true
     }
 
-    fn place_of(&mut self, symptom: Symptom, message: &str) -> Option<usize> {
-        if let Some(place) = self.places.get(&symptom) {
-            return Some(*place);
+    fn index_of(&mut self, symptom: Symptom, origin: Origin, message: &str) -> Option<usize> {
+        if let Some(&index) = self.indices.get(&symptom) {
+            let (event, best) = &mut self.events[index];
+            if origin < *best {
+                event.count = if *best == Origin::Prose { 0 } else { event.count };
+                (event.evidence, *best) = (evidence::excerpt(message), origin);
+            }
+            return Some(index);
         }
         let alike = self.kinds.entry(discriminant(&symptom)).or_default();
         if *alike == MAX_OF_A_KIND {
             return None;
         }
         *alike += 1;
-        self.places.insert(symptom.clone(), self.events.len());
-        self.events.push(Event { count: 0, ..Event::once(symptom, excerpt(message)) });
+        self.indices.insert(symptom.clone(), self.events.len());
+        let event = Event { count: 0, ..Event::once(symptom, evidence::excerpt(message)) };
+        self.events.push((event, origin));
         Some(self.events.len() - 1)
     }
 
-    fn count(&mut self, place: Option<usize>, line: &[u8]) {
-        let Some(event) = place.map(|place| &mut self.events[place]) else {
+    fn count(&mut self, index: Option<usize>, line: &[u8]) {
+        let Some((event, _)) = index.map(|index| &mut self.events[index]) else {
             return self.left_out += 1;
         };
         event.count += 1;
@@ -172,37 +202,46 @@ impl Tally {
         }
     }
 
-    /// A refused dialler also calls its peers active, as their dials to it succeed. So only an
-    /// unreachable peer is cleared by that.
-    fn recover(&mut self, message: &str) {
-        let Some(peer) = self.peer(message) else { return };
-        peer.came_back = true;
-        for place in peer.events.clone() {
-            if let Symptom::Unreachable(..) = self.events[place].symptom {
-                self.events[place].count = 0;
-            }
-        }
-    }
-
+    /// The member that a message is about.
     fn peer(&mut self, message: &str) -> Option<&mut Peer> {
-        let id = logs::peer_id(message)?;
+        let markers =
+            ["peer-id", "member-id", "of member ", "failed to dial ", "removed member ", "peer "];
+        let id = markers.into_iter().find_map(|marker| {
+            scan::member_id(scan::words(scan::after(message, marker)?).next()?)
+        })?;
         let has_room = self.peers.len() < MAX_PEERS || self.peers.contains_key(&id);
         has_room.then(|| self.peers.entry(id).or_default())
     }
 }
 
-/// The message without its prefixes, and with the middle cut out of a long one.
-fn excerpt(message: &str) -> String {
-    let starts = ["\"msg\":", " | ", "]: ", "grpc: ", "msg="];
-    let rest = starts.into_iter().find_map(|start| scan::after(message, start));
-    let text = rest.filter(|rest| rest.len() > 30).unwrap_or(message);
-    let text: Vec<char> = text.split_whitespace().collect::<Vec<_>>().join(" ").chars().collect();
-    match text.len() > MAX_EVIDENCE {
-        true => text[..MAX_EVIDENCE / 2]
-            .iter()
-            .chain(&[' ', '…', ' '])
-            .chain(&text[text.len() - MAX_EVIDENCE / 2..])
-            .collect(),
-        false => text.into_iter().collect(),
+/// Where one line says on which side of its dates a certificate is, that holds for those that do not.
+fn settle_dates(events: &mut [(Event, Origin)]) {
+    let known = events.iter().find_map(|(event, _)| match event.symptom {
+        Symptom::Flawed { flaw: flaw @ (Flaw::Expired | Flaw::NotYetValid), .. } => Some(flaw),
+        _ => None,
+    });
+    for (event, _) in events {
+        if let Symptom::Flawed { flaw: flaw @ Flaw::OutsideDates, .. } = &mut event.symptom {
+            *flaw = known.unwrap_or(*flaw);
+        }
     }
+}
+
+/// Whether `event` is a poorer sighting of the fault in `better`.
+fn says_no_more(event: &Event, origin: Origin, better: &Event) -> bool {
+    let (symptom, known) = (&event.symptom, &better.symptom);
+    let is_same_kind = match (symptom, known) {
+        (Symptom::Flawed { flaw, .. }, Symptom::Flawed { flaw: other, .. }) => flaw == other,
+        (Symptom::Unreachable(_, obstacle), Symptom::Unreachable(_, other)) => obstacle == other,
+        (Symptom::MaskedSourceRefused { .. }, Symptom::SourceRefused { .. })
+        | (Symptom::SourceRefused { .. }, Symptom::MaskedSourceRefused { .. }) => true,
+        _ => discriminant(symptom) == discriminant(known),
+    };
+    // A cut can take the end off an address.
+    let is_same_host = match (symptom.host(), known.host()) {
+        (Some(host), Some(other)) => other.to_string().starts_with(&host.to_string()),
+        (host, _) => host.is_none(),
+    };
+    let is_poorer = origin != Origin::WholeLine || (symptom.is_vague() && !known.is_vague());
+    is_same_kind && is_poorer && is_same_host
 }

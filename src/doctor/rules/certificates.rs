@@ -5,7 +5,7 @@ use crate::doctor::finding::FindingId::{self, *};
 use crate::doctor::finding::Severity::{Error, Warning};
 use crate::doctor::finding::{Finding, Relation};
 use crate::doctor::fixes::{Certificate, Remedy};
-use crate::doctor::symptom::{FileProblem, Flaw, Holder, Part, Party, Role, Side, Symptom};
+use crate::doctor::symptom::{Client, FileProblem, Flaw, Holder, Part, Party, Role, Side, Symptom};
 use crate::pki::Usage;
 
 /// The faults for which one side sends the other a TLS alert.
@@ -32,23 +32,53 @@ pub(super) fn flawed<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>) {
                 }
                 _ => judge(facts, seen, *flaw, holder),
             },
-            Symptom::NoSuchFile(part, path) => {
-                let what = match part {
-                    Part::Certificate => "certificate",
-                    Part::Key => "key",
-                    Part::Ca => "CA file",
-                    Part::Crl => "revocation list",
-                };
-                let summary = format!("The {what} {} does not exist.", path.display());
-                let (part, path, problem) = (*part, path.clone(), FileProblem::Missing);
-                Error
-                    .finding(CertificateFileUnusable, facts.place_of(seen.node), summary)
-                    .remedy(Remedy::RepairFile { part, path, problem })
-            }
+            Symptom::CommandLacks(server, part) => command_lacks(server, *part),
             _ => continue,
         };
         out.push(finding.seen(seen.event));
     }
+}
+
+pub(super) fn unusable_file<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>) {
+    for seen in facts.observations() {
+        let Symptom::UnusableFile(part, path, problem) = &seen.event.symptom else { continue };
+        let what = match part {
+            Part::Certificate => "certificate",
+            Part::Key => "key",
+            Part::Ca => "CA file",
+            Part::Crl => "revocation list",
+        };
+        let file = format!("The {what} {}", path.display());
+        let file = file.trim_end();
+        let summary = match (problem, part) {
+            (FileProblem::Missing, _) => format!("{file} does not exist."),
+            (FileProblem::Denied, _) => format!("{file} cannot be read: permission is denied."),
+            (FileProblem::Malformed, Part::Crl) => {
+                format!("{file} cannot be parsed. etcd 3.6 takes it only as DER, and refuses PEM.")
+            }
+            (FileProblem::Malformed, _) => format!("{file} does not hold what it should, as PEM."),
+            (FileProblem::NotSet, _) => {
+                "etcd has an https:// URL to listen on, and no certificate and key for it."
+                    .to_owned()
+            }
+        };
+        let finding = Error
+            .finding(CertificateFileUnusable, facts.place_of(seen.node), summary)
+            .seen(seen.event)
+            .remedy(Remedy::RepairFile { part: *part, path: path.clone(), problem: *problem });
+        out.push(finding);
+    }
+}
+
+fn command_lacks<'a>(server: &Party, part: Part) -> Finding<'a> {
+    let server = server.host.as_ref().map_or("etcd".to_owned(), |_| format!("etcd at {server}"));
+    let (summary, remedy) = if part == Part::Ca {
+        (format!("The command gave no CA, so it does not trust {server}."), Remedy::GiveClientCa)
+    } else {
+        let summary = format!("The command gave no client certificate, and {server} asks for one.");
+        (summary, Remedy::GiveClientCertificate)
+    };
+    Error.finding(UntrustedCertificate, Place::default(), summary).remedy(remedy)
 }
 
 fn blames_a_peer(flaw: Flaw, holder: &Holder) -> bool {
@@ -108,6 +138,23 @@ fn judge<'a>(facts: &'a Facts, seen: Observation<'a>, flaw: Flaw, holder: &Holde
             format!("{holder} has expired."),
             Remedy::Renew(certificate),
         ),
+        Flaw::OutsideDates => {
+            let summary = format!("{holder} has expired, or is not valid yet.");
+            (Error, CertificateExpired, summary, Remedy::RenewOrCorrectClock(certificate))
+        }
+        Flaw::Revoked => {
+            let summary = format!("{holder} is revoked: the other side's revocation list has it.");
+            (Error, UntrustedCertificate, summary, Remedy::ReplaceRevoked(certificate))
+        }
+        Flaw::NameNotAllowed => {
+            let summary = format!("{holder} has a name that the other side is not set to allow.");
+            let side = if matches!(role, Role::Peer | Role::PeerClient) {
+                Side::Peer
+            } else {
+                Side::Client
+            };
+            (Error, UntrustedCertificate, summary, Remedy::AllowName(side))
+        }
         Flaw::Expiring => {
             let summary = format!("{holder} expires within 30 days.");
             (Warning, CertificateExpiring, summary, Remedy::Renew(certificate))
@@ -159,14 +206,22 @@ fn judge<'a>(facts: &'a Facts, seen: Observation<'a>, flaw: Flaw, holder: &Holde
         }
     };
     let mut finding = severity.finding(id, place, summary).about(subject);
+    // In text, one wrong clock makes many certificates too new, and it is not their holders' clock.
+    if flaw == Flaw::NotYetValid && seen.node.is_none() {
+        finding = Finding { place: Place::default(), ..finding.about("the clock") };
+    }
     let is_seen_by_a_client = role == Role::Server || *holder == Holder::Unknown;
     if flaw == Flaw::Untrusted && seen.node.is_none() && is_seen_by_a_client {
-        finding = finding.remedy(Remedy::GiveClientCa);
+        finding.summary = format!("The client does not trust the CA that signed {holder}.");
+        return finding.remedy(Remedy::GiveClientCa);
     }
     // An alert does not say who sent it, and the logging node's own files have been checked.
     if seen.node.is_some() && matches!(holder, Holder::Logger(_) | Holder::Unknown) {
         finding = finding.may_follow(Relation::Anywhere, ALERT_CAUSES);
         finding = finding.may_follow(Relation::SameNode, &[KeyMismatch]);
+    }
+    if matches!(holder, Holder::Logger(_)) && id == CertificateExpired {
+        finding = finding.may_follow(Relation::Anywhere, &[CertificateExpired]);
     }
     finding.remedy(remedy)
 }
@@ -208,6 +263,16 @@ fn is_gateway(facts: &Facts, caller: &Party) -> bool {
 pub(super) fn disliked<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>) {
     for seen in facts.observations() {
         let (id, by, what, roles) = match &seen.event.symptom {
+            Symptom::Disliked(Holder::Caller(by))
+                if seen.node.is_none() && by.side == Some(Side::Client) =>
+            {
+                out.push(
+                    client_refused(facts, by)
+                        .seen(seen.event)
+                        .may_follow(Relation::Anywhere, ALERT_CAUSES),
+                );
+                continue;
+            }
             Symptom::Disliked(Holder::Server(by)) => {
                 (EndpointNotInCertificate, by, "etcd's certificate", (Role::Peer, Role::Server))
             }
@@ -232,7 +297,31 @@ pub(super) fn disliked<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>) {
             .seen(seen.event)
             .remedy(Remedy::InspectCertificate(Certificate::Of(role)))
             .may_follow(Relation::SameNode, ALERT_CAUSES)
-            .may_follow(Relation::Anywhere, ALERT_CAUSES);
+            .may_follow(Relation::Anywhere, ALERT_CAUSES)
+            .may_follow(Relation::Anywhere, &[CertificateFileUnusable]);
         out.push(finding);
     }
+}
+
+/// A client's own error, with no word from the server on what it dislikes.
+fn client_refused<'a>(facts: &'a Facts, server: &Party) -> Finding<'a> {
+    let etcd = server.host.as_ref().map_or("etcd".to_owned(), |_| format!("etcd at {server}"));
+    if facts.text.client == Some(Client::Gateway) {
+        let summary = format!(
+            "{etcd} refuses its own HTTP gateway, which dials with the server certificate. Most often that lacks clientAuth."
+        );
+        let finding =
+            Warning.finding(MissingKeyUsage, facts.locate(server.host.as_ref(), None), summary);
+        return finding.remedy(Remedy::AddKeyUsages(Certificate::Of(Role::Server)));
+    }
+    let summary = format!(
+        "{etcd} refuses the client: it presents no certificate, or one that is out of date or from another CA."
+    );
+    // The API server is always given one.
+    let remedy = if facts.text.client == Some(Client::ApiServer) {
+        Remedy::InspectCertificate(Certificate::Of(Role::ApiClient))
+    } else {
+        Remedy::GiveClientCertificate
+    };
+    Error.finding(UntrustedCertificate, Place::default(), summary).about("a client").remedy(remedy)
 }

@@ -5,19 +5,39 @@ use std::net::IpAddr;
 use super::describe::{node_ips, node_names};
 use super::refusals;
 use crate::doctor::facts::{Facts, Node, Observation, Place};
-use crate::doctor::finding::FindingId::{EndpointNotInCertificate, LoopbackOnly};
+use crate::doctor::finding::FindingId::{DnsSanMismatch, EndpointNotInCertificate, LoopbackOnly};
 use crate::doctor::finding::Severity::{Error, Info, Warning};
 use crate::doctor::finding::{Finding, Relation};
-use crate::doctor::fixes::Remedy;
-use crate::doctor::symptom::{Obstacle, Party, Role, Side, Symptom};
+use crate::doctor::fixes::{Certificate, Remedy};
+use crate::doctor::symptom::{Obstacle, Party, Role, Side, Symptom, is_masked_address};
 use crate::etcd::Url;
 use crate::pki::{Host, Sans};
 
+const METRICS_PORT: u16 = 2381;
+
 pub(super) fn loopback_only<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>) {
+    let mut dialled = Vec::new();
     for seen in facts.observations() {
         let (server, host) = match &seen.event.symptom {
             Symptom::NotCovered { server, wanted, sans } if is_for_loopback(wanted, sans) => {
                 (server, wanted)
+            }
+            Symptom::Unreachable(
+                Party { host: Some(host), port: Some(METRICS_PORT), .. },
+                Obstacle::Refused,
+            ) if seen.node.is_none() && !host.is_loopback() => {
+                let summary = format!(
+                    "{host} refuses connections on etcd's metrics port, which by default is on loopback only."
+                );
+                let finding =
+                    Warning.finding(LoopbackOnly, facts.locate(Some(host), None), summary);
+                out.push(
+                    finding
+                        .about(host)
+                        .seen(seen.event)
+                        .remedy(Remedy::ExposeMetrics(host.clone())),
+                );
+                continue;
             }
             Symptom::Unreachable(server @ Party { host: Some(host), .. }, Obstacle::Refused)
                 if listens_on_loopback(facts, seen, server, host) =>
@@ -26,8 +46,12 @@ pub(super) fn loopback_only<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>) {
             }
             _ => continue,
         };
-        let (place, side) = (facts.locate(Some(host), seen.node), server.side);
-        out.push(closed(facts, place, host, side.unwrap_or(Side::Client)).seen(seen.event));
+        dialled.push((seen, host, server.side.unwrap_or(Side::Client)));
+    }
+    // Findings for one host are merged, and the fix for the peer port is the fuller one.
+    dialled.sort_by_key(|(.., side)| *side != Side::Peer);
+    for (seen, host, side) in dialled {
+        out.push(closed(facts, facts.locate(Some(host), seen.node), host, side).seen(seen.event));
     }
     for (node, etcd) in facts.etcds().filter(|(node, _)| node.sourcepin.listeners.is_empty()) {
         let listed = facts.text.endpoint_lists.iter().flat_map(|list| &list.urls);
@@ -63,9 +87,13 @@ fn all_loopback(urls: &[Url]) -> bool {
 }
 
 fn is_for_loopback(wanted: &Host, sans: &Sans) -> bool {
-    let has_no_more =
-        node_ips(sans).is_empty() && (wanted.ip().is_some() || node_names(sans).next().is_none());
-    !wanted.is_loopback() && !sans.ips.is_empty() && has_no_more
+    let has_no_more = node_ips(sans).is_empty()
+        && (wanted.ip().is_some() || node_names(&sans.dns).next().is_none());
+    !wanted.is_loopback() && !sans.ips.is_empty() && has_no_more && !is_stored_as_name(wanted, sans)
+}
+
+fn is_stored_as_name(wanted: &Host, sans: &Sans) -> bool {
+    wanted.ip().is_some() && sans.dns.iter().any(|name| Host::new(name) == *wanted)
 }
 
 /// Whether a refused dial was for an etcd that listens on loopback, on that port.
@@ -76,7 +104,9 @@ fn listens_on_loopback(facts: &Facts, seen: Observation<'_>, server: &Party, hos
     let is_closed =
         |urls: &[Url]| all_loopback(urls) && urls.iter().any(|url| Some(url.port) == server.port);
     let etcd = facts.etcd_at(&place).filter(|_| !host.is_loopback() && !is_relayed);
+    let is_shown = server.port.is_some_and(|port| facts.text.loopback_ports.contains(&port));
     etcd.is_some_and(|it| is_closed(&it.listen_client_urls) || is_closed(&it.listen_peer_urls))
+        || (is_shown && seen.node.is_none() && !host.is_loopback())
 }
 
 fn closed<'a>(facts: &'a Facts, place: Place<'a>, host: &Host, side: Side) -> Finding<'a> {
@@ -95,6 +125,7 @@ fn closed<'a>(facts: &'a Facts, place: Place<'a>, host: &Host, side: Side) -> Fi
     let what = match (listened, lacking) {
         (Some(_), Some(_)) => "listens on and is certified for",
         (Some(_), None) => "listens on",
+        (None, None) if !facts.text.loopback_ports.is_empty() => "listens on",
         (None, _) => "is certified for",
     };
     Error
@@ -116,7 +147,22 @@ pub(super) fn not_covered<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>) {
             continue;
         }
         let place = facts.locate(Some(wanted), seen.node);
-        let finding = if server.side == Some(Side::Peer) && is_foreign(facts, wanted, sans) {
+        let finding = if is_stored_as_name(wanted, sans) {
+            let role = if server.side == Some(Side::Peer) { Role::Peer } else { Role::Server };
+            let summary = format!(
+                "etcd is dialled at {wanted}, and its certificate has that as a DNS name. That entry has the wrong type: an address matches only an IP SAN."
+            );
+            let remedy = Remedy::AddToCertificate {
+                certificate: Certificate::Of(role),
+                host: wanted.clone(),
+            };
+            let subject = if role == Role::Peer {
+                wanted.to_string()
+            } else {
+                format!("{wanted} as a server")
+            };
+            Error.finding(DnsSanMismatch, place, summary).about(subject).remedy(remedy)
+        } else if server.side == Some(Side::Peer) && is_foreign(facts, wanted, sans) {
             refusals::foreign_certificate(facts, place, wanted, sans)
         } else if server.host.as_ref().is_some_and(|host| host != wanted && sans.covers(host)) {
             let summary = format!(
@@ -126,6 +172,31 @@ pub(super) fn not_covered<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>) {
             finding.remedy(Remedy::UpgradeClient)
         } else {
             endpoint_not_covered(facts, place, server, wanted, sans)
+        };
+        out.push(finding.seen(seen.event));
+    }
+}
+
+/// A client that does not list what the certificate has.
+pub(super) fn name_mismatch<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>) {
+    for seen in facts.observations() {
+        let Symptom::NameMismatch(server) = &seen.event.symptom else { continue };
+        let role = if server.side == Some(Side::Peer) { Role::Peer } else { Role::Server };
+        let (certificate, place) =
+            (Certificate::Of(role), facts.locate(server.host.as_ref(), seen.node));
+        let finding = match server.host.clone() {
+            Some(host) => {
+                let summary =
+                    format!("etcd is dialled at {host}, and its certificate has no SAN for that.");
+                let finding = Error.finding(EndpointNotInCertificate, place, summary).about(&host);
+                finding.remedy(Remedy::AddToCertificate { certificate, host })
+            }
+            None => {
+                let summary = "etcd's certificate has no SAN for the host that is dialled. A Common Name does not count.";
+                Error
+                    .finding(EndpointNotInCertificate, place, summary)
+                    .remedy(Remedy::InspectCertificate(certificate))
+            }
         };
         out.push(finding.seen(seen.event));
     }
@@ -155,15 +226,16 @@ fn endpoint_not_covered<'a>(
     wanted: &Host,
     sans: &Sans,
 ) -> Finding<'a> {
-    let problem = match (sans.is_empty(), wanted.ip()) {
-        (true, Some(_)) => "has no IP SANs".to_owned(),
-        (true, None) => "has no DNS SANs; a Common Name does not count".to_owned(),
+    let problem = match (sans.is_empty(), wanted.ip().is_some() || is_masked_address(wanted)) {
+        (true, true) => "has no IP SANs".to_owned(),
+        (true, false) => "has no DNS SANs; a Common Name does not count".to_owned(),
         (false, _) => format!("covers only {sans}"),
     };
     // A certificate for the whole cluster says nothing of which address is this server's.
     let node = wanted.ip().and_then(|address| facts.node_with(address));
     let addresses = node_ips(sans).into_iter().filter(|ip| node.is_none_or(|node| node.has(*ip)));
-    let names = node_names(sans).filter(|name| !name.starts_with('*') && node_ips(sans).is_empty());
+    let names =
+        node_names(&sans.dns).filter(|name| !name.starts_with('*') && node_ips(sans).is_empty());
     let covered = addresses.map(Host::Ip).chain(names.map(|name| Host::new(name))).collect();
     let mut lists = facts.endpoint_lists().map(|(_, list)| list);
     let list = lists.find(|list| list.urls.iter().any(|url| url.host == *wanted));

@@ -15,6 +15,14 @@ use crate::pki::Host;
 pub(super) fn address_not_local<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>) {
     for seen in facts.observations() {
         let (absent, what, severity): (Host, _, _) = match (&seen.event.symptom, seen.node) {
+            (Symptom::ListensOnName(name), node) => {
+                let summary = format!(
+                    "etcd is told to listen on the name {name}, and takes only an address there."
+                );
+                let finding = Error.finding(AddressNotLocal, facts.place_of(node), summary);
+                out.push(finding.seen(seen.event).remedy(Remedy::ListenOnAddress(name.clone())));
+                continue;
+            }
             (Symptom::CannotBind(host), _) => (host.clone(), "is told to listen on", Error),
             // Behind 1:1 NAT the advertised address is rightly not local, and it answers.
             (Symptom::Unreachable(party, _), Some(node)) if node.etcd_is_up() => {
@@ -33,12 +41,14 @@ pub(super) fn address_not_local<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>
         };
         let local = node.zip(absent.ip()).and_then(|(node, it)| likely_address(facts, node, it));
         let summary = format!("etcd {what} {absent}, which its node does not have.");
+        let is_public = matches!(absent, Host::Ip(IpAddr::V4(it)) if !it.is_private());
+        let seems_floating = is_public && !facts.text.has_run_before;
         let finding = severity
             .finding(AddressNotLocal, place, summary)
             .about(&absent)
             .seen(seen.event)
             .because_all(local.map(|local| format!("the node has {local}")))
-            .remedy(Remedy::RestoreAddress { absent, local });
+            .remedy(Remedy::RestoreAddress { absent, local, seems_floating });
         out.push(finding);
     }
 }

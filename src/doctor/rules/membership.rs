@@ -1,13 +1,14 @@
 //! The stored member list against the flags. etcd reads its peer URL from the flags only once, so
 //! after a restore or a renumbering they can differ for ever.
 
-use crate::doctor::facts::{Facts, Member, Node, own_peer_urls};
+use crate::doctor::facts::{Facts, Member, Node, Place, own_peer_urls};
 use crate::doctor::finding::FindingId::PeerUrlMismatch;
 use crate::doctor::finding::Severity::Error;
 use crate::doctor::finding::{Finding, Relation};
 use crate::doctor::fixes::Remedy;
 use crate::doctor::symptom::{Event, Symptom};
 use crate::etcd::{Settings, Url};
+use crate::pki::Host;
 use crate::text::list;
 
 pub(super) fn peer_url_mismatch<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>) {
@@ -37,7 +38,7 @@ pub(super) fn peer_url_mismatch<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>
     }
     for seen in facts.observations() {
         let place = facts.place_of(seen.node);
-        let finding = match seen.event.symptom {
+        let finding = match &seen.event.symptom {
             Symptom::JoinRefused => {
                 let summary =
                     "A joiner's --initial-cluster is not the cluster's stored member list.";
@@ -47,14 +48,66 @@ pub(super) fn peer_url_mismatch<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>
                     .remedy(Remedy::MatchStoredMembers)
                     .may_follow(Relation::Anywhere, &[PeerUrlMismatch])
             }
-            Symptom::FlagsDisagree => {
-                let summary = "--initial-cluster gives this member other URLs than --initial-advertise-peer-urls does.";
-                Error.finding(PeerUrlMismatch, place, summary).remedy(Remedy::MatchInitialCluster)
+            Symptom::FlagsDisagree(conflict) => {
+                let summary = "--initial-cluster does not list this member once, under its --name and with the URLs of its --initial-advertise-peer-urls.";
+                Error
+                    .finding(PeerUrlMismatch, place, summary)
+                    .remedy(Remedy::MatchInitialCluster(conflict.clone()))
+            }
+            Symptom::NotAMember { name, expected }
+                if facts.members.iter().all(|it| it.name != *name) =>
+            {
+                let summary =
+                    format!("{name} is at {expected}, and the cluster has no such member stored.");
+                let member = Member { name: name.clone(), ..Member::default() };
+                let remedy = Remedy::StorePeerUrls { member, urls: vec![expected.clone()] };
+                Error
+                    .finding(
+                        PeerUrlMismatch,
+                        facts.locate(Some(&expected.host), seen.node),
+                        summary,
+                    )
+                    .remedy(remedy)
+            }
+            Symptom::PeerUrlTaken(url) => {
+                let host = url.as_ref().map(|url| url.host.clone());
+                let url = url.as_ref().map_or("a joiner's peer URL".to_owned(), Url::to_string);
+                let summary = format!(
+                    "The cluster still has {url} stored for an earlier member, so it cannot be added again."
+                );
+                Error
+                    .finding(PeerUrlMismatch, place, summary)
+                    .remedy(Remedy::RemoveStaleMember(host))
+            }
+            Symptom::NotANodeAddress { strays, unused } => {
+                not_a_node_address(facts, strays, unused)
             }
             _ => continue,
         };
         out.push(finding.seen(seen.event));
     }
+}
+
+fn not_a_node_address<'a>(facts: &'a Facts, strays: &[Host], unused: &[Host]) -> Finding<'a> {
+    let stored = format!(
+        "The cluster has a member stored at {}, which is no control plane node's address",
+        list(strays)
+    );
+    let remove = Remedy::RemoveStaleMember(strays.first().cloned());
+    if unused.is_empty() {
+        return Error
+            .finding(PeerUrlMismatch, Place::default(), format!("{stored}."))
+            .remedy(remove);
+    }
+    let right = unused.first().filter(|_| unused.len() == 1);
+    let summary = format!(
+        "{stored}, and none at {}: etcd there advertises another of its addresses.",
+        list(unused)
+    );
+    Error
+        .finding(PeerUrlMismatch, facts.locate(right, None), summary)
+        .remedy(Remedy::ChooseAddress { right: unused.first().cloned() })
+        .remedy(Remedy::Alternative(remove.into()))
 }
 
 fn is_on_loopback(member: &Member) -> bool {
@@ -126,7 +179,10 @@ fn guess(member: &Member) -> Option<Vec<Url>> {
     let client = member.client_urls.iter().find(|url| !url.host.is_loopback())?;
     match &member.peer_urls[..] {
         [stored] if stored.host.is_loopback() => {
-            Some(vec![Url { port: stored.port, ..client.clone() }])
+            // A restore stores port 2380 whatever the member's is, which is usually next to its client port.
+            let is_moved = stored.port == 2380 && !matches!(client.port, 2379 | 4001);
+            let port = if is_moved { client.port.checked_add(1)? } else { stored.port };
+            Some(vec![Url { port, ..client.clone() }])
         }
         [stored] if client.tls && !stored.tls => Some(vec![Url { tls: true, ..stored.clone() }]),
         _ => None,

@@ -7,6 +7,7 @@ mod endpoints;
 mod failover;
 mod identity;
 mod join;
+mod likeliest;
 mod membership;
 mod probes;
 mod proxy;
@@ -32,6 +33,8 @@ const RULES: &[Rule] = &[
     source::certified_vip,
     coverage::loopback_only,
     coverage::not_covered,
+    coverage::name_mismatch,
+    certificates::unusable_file,
     certificates::flawed,
     scheme::wrong_scheme,
     proxy::environment,
@@ -41,7 +44,7 @@ const RULES: &[Rule] = &[
     refusals::dropped,
     certificates::disliked,
     reach::unreachable,
-    refusals::no_peer_answered,
+    refusals::join_stalled,
     identity::san_check_disabled,
     probes::port_probes,
 ];

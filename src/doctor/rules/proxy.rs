@@ -24,19 +24,30 @@ pub(super) fn environment<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>) {
         });
     }
     for seen in facts.observations() {
-        let Symptom::Proxied(proxy) = &seen.event.symptom else { continue };
-        let place = facts.place_of(seen.node);
-        let tunnel = seen.node.and_then(|it| it.sourcepin.tunnel).unwrap_or(Config::DEFAULT_TUNNEL);
-        let finding = if proxy.port == Some(tunnel.port()) {
+        // In text, the failure is that of the one etcd whose environment has a proxy.
+        let mut proxied = facts.etcds().filter(|(_, etcd)| !etcd.environment.is_empty());
+        let only = proxied.next().filter(|_| proxied.next().is_none());
+        let node = seen.node.or(only.map(|(node, _)| node));
+        let tunnel = node.and_then(|it| it.sourcepin.tunnel).unwrap_or(Config::DEFAULT_TUNNEL);
+        let (is_tunnel, summary) = match &seen.event.symptom {
+            Symptom::Proxied(proxy) => (
+                proxy.port == Some(tunnel.port()),
+                "etcd is dialled through an HTTP proxy, and that fails.".to_owned(),
+            ),
+            Symptom::ProxyRefused(server) => (
+                node.zip(server.url(true))
+                    .is_some_and(|(node, url)| node.tunnel_for(&url).is_some()),
+                format!("Dials to {server} go to an HTTP proxy, which does not pass them on."),
+            ),
+            _ => continue,
+        };
+        let place = facts.place_of(node);
+        let finding = if is_tunnel {
             let summary = "etcd dials through sourcepin's tunnel, and that fails.";
             Error.finding(ProxyEnvironment, place, summary).remedy(Remedy::CheckTunnel)
         } else {
-            // In text, the failure is that of the one etcd whose environment has a proxy.
-            let mut proxied = facts.etcds().filter(|(_, etcd)| !etcd.environment.is_empty());
-            let only = proxied.next().filter(|_| proxied.next().is_none());
-            let place = facts.place_of(seen.node.or(only.map(|(node, _)| node)));
-            let summary = "etcd is dialled through an HTTP proxy, and that fails.";
-            let hosts = facts.peer_addresses().into_iter().map(Into::into).collect();
+            let refused = facts.symptoms().filter(|it| matches!(it, Symptom::ProxyRefused(_)));
+            let hosts = refused.filter_map(Symptom::host).collect();
             Error
                 .finding(ProxyEnvironment, place, summary)
                 .about("")

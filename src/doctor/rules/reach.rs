@@ -16,6 +16,15 @@ const SILENCE_A_HOST: &[FindingId] =
 /// The faults that keep a member's etcd from starting.
 const STOP_ETCD: &[FindingId] =
     &[AddressNotLocal, KeyMismatch, CertificateFileUnusable, PeerUrlMismatch];
+/// With [`REFUSALS`], the faults that make a client's call time out.
+const SPOIL_A_CALL: &[FindingId] = &[
+    EndpointNotInCertificate,
+    PlaintextToTls,
+    ProxyEnvironment,
+    CertificateFileUnusable,
+    AddressNotLocal,
+    PeerUrlMismatch,
+];
 /// With [`REFUSALS`], the faults that can keep a member from a quorum.
 const CUT_OFF: &[FindingId] = &[
     PeerUnreachable,
@@ -27,7 +36,12 @@ const CUT_OFF: &[FindingId] = &[
 ];
 
 pub(super) fn unreachable<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>) {
-    for seen in facts.observations() {
+    let mut observations: Vec<_> = facts.observations().collect();
+    // Of two sightings of one host, the first gives the words, and a bare time-out says least.
+    observations.sort_by_key(|seen| {
+        matches!(seen.event.symptom, Symptom::Unreachable(_, Obstacle::NoReply))
+    });
+    for seen in observations {
         let Symptom::Unreachable(server, obstacle) = &seen.event.symptom else { continue };
         let is_own = |node: &&Node| node.links.iter().any(|it| it.own && server.is(&it.url));
         let own =
@@ -75,26 +89,29 @@ fn blocked<'a>(
     server: &Party,
     obstacle: Obstacle,
 ) -> Finding<'a> {
+    let is_remote = server.host.as_ref().is_some_and(|host| !host.is_loopback());
     let problem = match obstacle {
-        Obstacle::Refused => "refuses connections",
-        Obstacle::TimedOut => "does not answer",
-        Obstacle::NoRoute => "has no route to it",
+        Obstacle::Refused => "refuses connections: etcd may be stopped there",
+        Obstacle::TimedOut => "does not answer: its node may be down, or a firewall drops the dial",
+        Obstacle::NoRoute => {
+            "has no route to it: its node may be down, or a firewall rejects the dial"
+        }
         Obstacle::Mute => "takes the connection and gives no answer",
+        Obstacle::NoReply if is_remote => {
+            "gives no answer in time: it may be stopped, cut off from its peers, or a stale member"
+        }
+        Obstacle::NoReply => "gives no answer in time: etcd may be stopped, or have no quorum",
         Obstacle::NoSuchName => "has a name that does not resolve",
     };
-    let severity = if seen.is_direct {
-        Error
-    } else if server.host.as_ref().is_some_and(|host| host.is_loopback()) {
-        // The API server logs this at every boot, as it starts before etcd is up.
-        Info
-    } else {
-        // A log may tell of an outage that is over.
-        Warning
-    };
+    // A log may tell of an outage that is over.
+    let severity = if seen.is_direct { Error } else { Warning };
     let mut place = facts.locate(server.host.as_ref(), seen.node);
     let member = place.name.as_ref().filter(|name| !server.to_string().contains(*name));
     let mut summary = match member {
         Some(name) => format!("{server} ({name}) {problem}."),
+        None if server.host.is_none() && server.side != Some(Side::Peer) => {
+            format!("etcd {problem}.")
+        }
         None => format!("{server} {problem}."),
     };
     if let Some(node) = seen.node.filter(|node| is_cut_off(facts, node, server)) {
@@ -113,6 +130,15 @@ fn blocked<'a>(
         .may_follow(Relation::SameSubject, SILENCE_A_HOST);
     if finding.place.name.is_some() {
         finding = finding.may_follow(Relation::SameNode, STOP_ETCD);
+    }
+    // etcd's client reports a failed handshake as a time-out too.
+    if obstacle == Obstacle::NoReply {
+        finding = finding.may_follow(Relation::Anywhere, REFUSALS);
+        finding = finding.may_follow(Relation::Anywhere, SPOIL_A_CALL);
+    }
+    // A member that failed to start is dialled in vain, by loopback too.
+    if seen.node.is_none() && !is_remote {
+        finding = finding.may_follow(Relation::Anywhere, STOP_ETCD);
     }
     // A joiner that its peers refuse exits, and so does not listen.
     if is_joining {

@@ -4,6 +4,7 @@
 use std::net::IpAddr;
 
 use super::describe::{self, node_ips, node_names};
+use super::likeliest::{self, Refusal};
 use super::source::wrong_source;
 use crate::doctor::facts::{Facts, Node, Observation, Place};
 use crate::doctor::finding::FindingId::{self, *};
@@ -31,16 +32,19 @@ pub(super) const REFUSALS: &[FindingId] = &[
 
 pub(super) fn refused_source<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>) {
     for seen in facts.observations() {
-        let Symptom::SourceRefused { source, sans, ips_known } = &seen.event.symptom else {
-            continue;
+        let Some(refusal) = Refusal::of(&seen.event.symptom) else { continue };
+        let mut finding = match &seen.event.symptom {
+            Symptom::SourceRefused { source: Some(source), sans, ips_known } => {
+                let known = cause(facts, seen, *source, sans, *ips_known);
+                let finding = known.unwrap_or_else(|| likeliest::cause(facts, &refusal));
+                let is_predicted = is_only_predicted(seen, *source);
+                Finding {
+                    severity: if is_predicted { Warning } else { finding.severity },
+                    ..finding
+                }
+            }
+            _ => likeliest::cause(facts, &refusal),
         };
-        let mut finding = match source {
-            Some(source) => cause(facts, seen, *source, sans, *ips_known),
-            None => undecided(facts, None, sans),
-        };
-        if source.is_some_and(|source| is_only_predicted(seen, source)) {
-            finding.severity = Warning;
-        }
         let from_tables = std::mem::take(&mut finding.evidence);
         out.push(finding.seen(seen.event).because_all(from_tables));
     }
@@ -54,13 +58,14 @@ fn is_only_predicted(seen: Observation<'_>, source: IpAddr) -> bool {
     })
 }
 
+/// `None` where the facts hold no more than the log line does.
 fn cause<'a>(
     facts: &'a Facts,
     seen: Observation<'a>,
     source: IpAddr,
     sans: &Sans,
     ips_known: bool,
-) -> Finding<'a> {
+) -> Option<Finding<'a>> {
     let certified = node_ips(sans);
     let caller = seen.node.filter(|_| seen.is_direct);
     let at_source = || match caller {
@@ -68,9 +73,10 @@ fn cause<'a>(
         None => facts.locate(Some(&source.into()), None),
     };
     if sans.dns.iter().any(|name| Host::new(name) == Host::Ip(source)) {
-        let summary =
-            format!("The peer certificate has {source} as a DNS name, which no address matches.");
-        return dns_mismatch(at_source(), summary, source, sans);
+        let summary = format!(
+            "The peer certificate has {source} as a DNS name. That entry has the wrong type: an address matches only an IP SAN."
+        );
+        return Some(dns_mismatch(at_source(), summary, source, sans));
     }
     let is_holder =
         |node: &&Node| node.has(source) && caller.is_none_or(|caller| std::ptr::eq(caller, *node));
@@ -83,7 +89,7 @@ fn cause<'a>(
             || !source.is_loopback()
                 && (!on_bridge(node) || node.network.source_for(right) == Some(source)))
     {
-        return wrong_source(facts, node, source, right, Error);
+        return Some(wrong_source(facts, node, source, right, Error));
     }
     let mut routes = facts.nodes.iter().flat_map(|node| &node.network.routes);
     let is_intermediary = source.is_loopback()
@@ -91,39 +97,40 @@ fn cause<'a>(
         || holders().any(on_bridge);
     let is_member = facts.member_at(source).is_some();
     let owner = owner_address(facts, seen, sans);
-    if let Some(origin) =
-        facts.vip_origin(source).filter(|_| !certified.is_empty() || owner.is_some())
-    {
-        from_other_address(facts, source, owner, Some(origin))
-    } else if caller.is_none() && !is_member && is_intermediary {
-        rewritten(facts, source, owner)
-    } else if !ips_known {
-        undecided(facts, Some(source), sans)
-    } else if certified.is_empty() && node_names(sans).next().is_none() {
-        let summary = format!("The peer certificate of {source} covers loopback only.");
-        let certificate = Certificate::Of(Role::PeerClient);
-        Error
-            .finding(LoopbackOnly, at_source(), summary)
-            .about(source)
-            .remedy(Remedy::AddToCertificate { certificate, host: source.into() })
-    } else if certified.is_empty() && (is_member || caller.is_some() || owner.is_none()) {
-        let summary = format!(
-            "The peer certificate has no node address, and its names ({}) resolve to {source} in neither direction.",
-            list(node_names(sans))
-        );
-        dns_mismatch(at_source(), summary, source, sans)
-    } else if is_member
-        || is_dialled_with_and_served(facts, source)
-        || holders().any(|node| node.network.seems_whole())
-    {
-        foreign_certificate(facts, at_source(), &source.into(), sans)
-    } else if seen.node.is_none() || owner.is_none() {
-        undecided(facts, Some(source), sans)
-    } else if seems_rewritten(facts, source, owner) {
-        rewritten(facts, source, owner)
-    } else {
-        from_other_address(facts, source, owner, None)
-    }
+    Some(
+        if let Some(origin) =
+            facts.vip_origin(source).filter(|_| !certified.is_empty() || owner.is_some())
+        {
+            from_other_address(facts, source, owner, Some(origin))
+        } else if caller.is_none() && !is_member && is_intermediary {
+            rewritten(facts, source, owner)
+        } else if !ips_known {
+            return None;
+        } else if certified.is_empty() && node_names(&sans.dns).next().is_none() {
+            let summary = format!("The peer certificate of {source} covers loopback only.");
+            let certificate = Certificate::Of(Role::PeerClient);
+            Error
+                .finding(LoopbackOnly, at_source(), summary)
+                .about(source)
+                .remedy(Remedy::AddToCertificate { certificate, host: source.into() })
+        } else if certified.is_empty() && (is_member || caller.is_some() || owner.is_none()) {
+            Finding {
+                place: at_source(),
+                ..likeliest::names_lead_elsewhere(facts, &source.into(), &sans.dns)
+            }
+        } else if is_member
+            || is_dialled_with_and_served(facts, source)
+            || holders().any(|node| node.network.seems_whole())
+        {
+            foreign_certificate(facts, at_source(), &source.into(), sans)
+        } else if seems_rewritten(facts, source, owner) {
+            rewritten(facts, source, owner)
+        } else if seen.node.is_none() || owner.is_none() {
+            return None;
+        } else {
+            from_other_address(facts, source, owner, None)
+        },
+    )
 }
 
 /// The address of `node` that its certificate covers, and that best replaces `source`.
@@ -157,8 +164,7 @@ fn seems_rewritten(facts: &Facts, source: IpAddr, owner: Option<IpAddr>) -> bool
     let is_shared = presented.next().is_some_and(|first| presented.any(|other| other != first));
     match owner.and_then(|owner| facts.node_with(owner)) {
         Some(node) if node.network.seems_whole() || node.is_gathered() => !node.has(source),
-        // Gateways usually have the first or the last address of their subnet.
-        _ => is_shared || matches!(source, IpAddr::V4(it) if matches!(it.octets()[3], 1 | 254)),
+        _ => is_shared || likeliest::is_like_a_gateway(&source.into()),
     }
 }
 
@@ -213,14 +219,7 @@ fn from_other_address(
 }
 
 fn rewritten(facts: &Facts, source: IpAddr, owner: Option<IpAddr>) -> Finding<'_> {
-    let who = owner.map_or("a member".to_owned(), |it| describe::member_at(facts, it));
-    let summary = format!(
-        "Dials from {who} arrive from {source}: NAT or a proxy on the way rewrites their source."
-    );
-    Error
-        .finding(SourceRewritten, place_at(facts, owner), summary)
-        .about("")
-        .remedy(Remedy::ExemptFromNat { seen: Some(source) })
+    likeliest::rewritten(facts, &source.into(), owner.map(Host::from).as_ref())
 }
 
 /// The member at `host` has a peer certificate that was made for another address.
@@ -262,43 +261,6 @@ fn dns_mismatch<'a>(place: Place<'a>, summary: String, source: IpAddr, sans: &Sa
         .remedy(Remedy::MatchNames { source: source.into(), sans: sans.clone() })
 }
 
-/// Gives the likeliest cause, and the command that settles it.
-fn undecided<'a>(facts: &'a Facts, source: Option<IpAddr>, sans: &Sans) -> Finding<'a> {
-    let certified = node_ips(sans);
-    let owner = (certified.len() == 1).then(|| certified[0]);
-    let mut sources = facts.symptoms().filter_map(|symptom| match symptom {
-        Symptom::SourceRefused { source, sans: other, .. } if other == sans => Some(source),
-        _ => None,
-    });
-    let shown = source.map_or(Host::Name("SOURCE".to_owned()), Host::from);
-    let (id, culprit, remedy) = if certified.is_empty() {
-        (DnsSanMismatch, source, Remedy::MatchNames { source: shown.clone(), sans: sans.clone() })
-    } else if source.is_some_and(|source| seems_rewritten(facts, source, owner)) {
-        (SourceRewritten, owner, Remedy::ExemptFromNat { seen: source })
-    } else if owner.is_some() && sources.any(|other| *other != source) {
-        let remedy = Remedy::IssueOwnCertificate { host: shown.clone(), copied_to: None };
-        (ForeignCertificate, source, remedy)
-    } else {
-        let right = owner.map(Host::from);
-        (
-            WrongSource,
-            owner,
-            Remedy::CorrectSource { wrong: shown.clone(), right, vip_origin: None },
-        )
-    };
-    let whose = owner.map_or("a certificate that".to_owned(), |owner| {
-        format!("the certificate of {}, which", describe::member_at(facts, owner))
-    });
-    let summary = format!(
-        "A dial from {shown} came with {whose} does not cover that address; the evidence allows several causes."
-    );
-    Error
-        .finding(id, place_at(facts, culprit), summary)
-        .about(shown)
-        .remedy(Remedy::RunDoctor)
-        .remedy(remedy)
-}
-
 /// A peer hangs up after the handshake. Any alert that it sent can be lost to the reset that follows.
 pub(super) fn dropped<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>) {
     for seen in facts.observations() {
@@ -335,23 +297,33 @@ pub(super) fn dropped<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>) {
 }
 
 /// A joiner's last error says nothing of the cause.
-pub(super) fn no_peer_answered<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>) {
+pub(super) fn join_stalled<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>) {
     const OTHER_CAUSES: &[FindingId] = &[
         PeerUrlMismatch,
         PeerAddressLocal,
         AddressNotLocal,
         VipAsIdentity,
+        CertificateFileUnusable,
+        KeyMismatch,
         EndpointNotInCertificate,
         PlaintextToTls,
         ProxyEnvironment,
         PeerUnreachable,
     ];
-    for seen in facts.observations().filter(|it| it.event.symptom == Symptom::NoPeerAnswered) {
-        let summary = "A joining member got the member list from no peer. There are several causes; the likeliest is a source address that its certificate lacks.";
+    for seen in facts.observations() {
+        let what = match seen.event.symptom {
+            Symptom::NoPeerAnswered => "got the member list from no peer",
+            Symptom::LearnerStalled => "was added as a learner, and has not caught up",
+            _ => continue,
+        };
+        let summary = format!(
+            "A joining member {what}. Most often it dials from an address that its certificate lacks: a VIP, or another NIC's."
+        );
         let finding = Warning
             .finding(WrongSource, facts.place_of(seen.node), summary)
+            .about("a join")
             .seen(seen.event)
-            .remedy(Remedy::RunDoctor)
+            .remedy(Remedy::DiagnoseJoin)
             .may_follow(Relation::Anywhere, REFUSALS)
             .may_follow(Relation::Anywhere, OTHER_CAUSES);
         out.push(finding);

@@ -1,0 +1,27 @@
+//! One message of etcd or of its clients, as a symptom. Escapes are gone from it by now.
+
+mod dials;
+mod files;
+mod rejections;
+mod startup;
+mod x509;
+
+pub(super) use self::dials::{client, is_bare};
+use super::command::Command;
+use super::cues::{Cue, Cues};
+use crate::doctor::symptom::Symptom;
+
+/// `command` is the one that printed the message, if that is known.
+pub(super) fn symptom(line: &str, cues: Cues, command: Option<&Command>) -> Option<Symptom> {
+    if cues.has(Cue::NoNameMatches) {
+        Some(rejections::source_refused(line))
+    } else if let Some(symptom) = files::unusable(line, cues, command.is_some()) {
+        Some(symptom)
+    } else if cues.has(Cue::Rejected) {
+        rejections::rejection(line, cues)
+    } else {
+        startup::refusal(line, cues)
+            .or_else(|| dials::failure(line, cues, command))
+            .or(cues.has(Cue::NoPeerAnswered).then_some(Symptom::NoPeerAnswered))
+    }
+}

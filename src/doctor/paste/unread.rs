@@ -1,0 +1,66 @@
+//! Errors that show no known fault. They are counted, so that they are not taken for health.
+
+use super::cues::{Cue, Cues};
+use super::{evidence, lines};
+use crate::doctor::facts::Pasted;
+use crate::text::Escaped;
+
+const MAX_FATAL: usize = 3;
+
+#[derive(Default)]
+pub(super) struct Unread {
+    count: u64,
+    /// The first line of each kind, and for rejections how many there were.
+    rejections: Option<(u64, String)>,
+    other: Option<String>,
+    /// The last few different fatal lines.
+    fatal: Vec<String>,
+}
+
+impl Unread {
+    pub(super) fn line(&mut self, line: &str, cues: Cues) {
+        let excerpt = || evidence::excerpt(&lines::unescape(line));
+        if cues.has(Cue::Rejected) {
+            self.rejections.get_or_insert_with(|| (0, excerpt())).0 += 1;
+        } else if cues.has(Cue::Fatal) {
+            let line = excerpt();
+            self.fatal.retain(|earlier| *earlier != line);
+            if self.fatal.len() == MAX_FATAL {
+                self.fatal.remove(0);
+            }
+            self.fatal.push(line);
+        } else if !cues.has(Cue::InfoLevel) && (cues.has(Cue::Error) || is_klog_error(line)) {
+            self.other.get_or_insert_with(excerpt);
+        } else {
+            return;
+        }
+        self.count += 1;
+    }
+
+    pub(super) fn finish(self, pasted: &mut Pasted) {
+        pasted.unread_errors = self.count;
+        pasted.notes.extend(self.rejections.iter().map(|(count, first)| {
+            format!(
+                "Rejections that are cut short (try `journalctl --no-pager`) or were not \
+                 understood: {count}. The first: {}",
+                Escaped(first)
+            )
+        }));
+        let fatal = self.fatal.iter().map(|line| Escaped(line));
+        pasted
+            .notes
+            .extend(fatal.map(|line| format!("This fatal line was not understood: {line}")));
+        // Beside a known fault, other errors are most often its effects.
+        if let Some(line) = self.other.filter(|_| pasted.events.is_empty() && self.fatal.is_empty())
+        {
+            pasted
+                .notes
+                .push(format!("The first error that was not understood: {}", Escaped(&line)));
+        }
+    }
+}
+
+/// `E0301 10:00:00.1 …`, as Kubernetes logs.
+fn is_klog_error(line: &str) -> bool {
+    matches!(line.as_bytes(), [b'E' | b'F', date @ .., ] if date.len() > 4 && date[..4].iter().all(u8::is_ascii_digit))
+}

@@ -1,47 +1,8 @@
-//! Faults built with real etcd. Both commands must name each, and the printed fix must end it.
+//! Faults in URLs and addresses, with real etcd. The printed fix must end each.
 
+use crate::follow::shell;
 use crate::support::*;
-use lab::{CertSpec, Cluster, Member, Run, VIP, Version, eventually, tool};
-
-#[test]
-fn wrong_source_is_cured_by_the_printed_command() {
-    for version in Version::BOTH {
-        lab::run(|lab| {
-            let mut cluster = Cluster::with_vip(lab, version);
-            for member in &mut cluster.members {
-                member.set("heartbeat-interval", "50").set("election-timeout", "500");
-            }
-            cluster.start_founders(1..);
-            cluster.join(0).start();
-            let [holder, peer, _] = &cluster.members[..] else { unreachable!() };
-            eventually("the joiner gives up", || !holder.is_running());
-            eventually("a peer logs why", || !peer.rejections().is_empty());
-
-            let seen = doctor(holder, "");
-            seen.only("wrong-source").is("error").says("192.168.8.0/22 dev eth0 src 192.168.9.153");
-            assert!(seen.verdict(&peer.peer_url()).starts_with("refused"), "{seen:#?}");
-            explain(holder.log()).only("wrong-source").says("rejected connection");
-            let routes = holder.host.ip("route");
-            let told = explain(format!(
-                "{}\nand on the first node:\n{routes}",
-                peer.rejections().join("\n")
-            ));
-            let finding = told
-                .only("wrong-source")
-                .says("k8s-master1 (192.168.9.150)")
-                .says("192.168.8.0/22");
-            assert!(!finding.fix.concat().contains("SNAT"));
-
-            finding.apply(&holder.host, "Make it a /32");
-            assert!(holder.host.ip("address").contains(&format!("{VIP}/32")));
-            let before = cluster.rejections().len();
-            cluster.members[0].start();
-            cluster.members[0].wait_healthy();
-            doctor(&cluster.members[0], "").assert_clean();
-            assert_eq!(cluster.rejections().len(), before);
-        });
-    }
-}
+use lab::{CertSpec, Member, Run, Version, eventually, tool};
 
 #[test]
 fn peer_url_mismatch_after_a_restore_is_cured_by_the_printed_command() {
@@ -88,13 +49,19 @@ fn peer_url_mismatch_after_a_restore_is_cured_by_the_printed_command() {
             let table = first.etcdctl("member list -w table").run();
             explain(table + &manifest(first)).only("peer-url-mismatch").says(&command);
             let json = first.etcdctl("member list -w json").run();
-            explain(json + &manifest(first)).only("peer-url-mismatch").says(&command);
+            explain(json.clone() + &manifest(first)).only("peer-url-mismatch").says(&command);
+            let pretty =
+                format!("{:#}\n", serde_json::from_str::<serde_json::Value>(&json).unwrap());
+            explain(pretty + &manifest(first))
+                .only("peer-url-mismatch")
+                .says("https://10.0.0.1:2380");
             doctor(joiner, "").only("peer-url-mismatch").says(&command);
 
             doctor(first, "")
                 .get("peer-url-mismatch")
                 .says(&command)
-                .apply(&first.host, "store the right URL");
+                .first_cure()
+                .run_on(&first.host);
             cluster.members[1].start();
             eventually("the joiner is in", || {
                 cluster.members[0].etcdctl("member list").run().contains("started, node2")
@@ -126,9 +93,10 @@ fn endpoint_not_in_certificate_is_cured_by_the_printed_commands() {
         member.etcdctl_from(&member.host, covered, "get key").run();
         explain(member.log()).only("endpoint-not-in-certificate").says("only its own log says why");
 
-        let told = explain(refusal.stderr + &member.log() + &manifest(&member));
-        told.only("endpoint-not-in-certificate")
-            .apply(&member.host, "add 192.168.144.10 to the certificate");
+        explain(refusal.stderr + &member.log() + &manifest(&member))
+            .only("endpoint-not-in-certificate")
+            .says("pki/server.crt issued again");
+        seen.only("endpoint-not-in-certificate").cure("Add 192.168.144.10").run_on(&member.host);
         member.etcdctl_from(&member.host, endpoint, "get key").run();
         member.etcdctl("get key").run();
         doctor(&member, "").assert_clean();
@@ -150,65 +118,157 @@ fn loopback_only_needs_both_halves_of_the_printed_fix() {
         doctor(&member, "").assert_clean();
         explain(member.log()).assert_clean();
 
-        explain(dial(&member, &client, endpoint).stderr + &member.log())
-            .only("loopback-only")
-            .says("openssl");
-        let seen = doctor(&member, &format!("--endpoint {endpoint}"));
-        let finding = seen.only("loopback-only");
-        for flag in ["listen-client-urls", "advertise-client-urls"] {
-            member.set(flag, finding.flag(flag));
-        }
+        explain(dial(&member, &client, endpoint).stderr + &member.log()).only("loopback-only");
+        let cure =
+            doctor(&member, &format!("--endpoint {endpoint}")).only("loopback-only").first_cure();
+        let [certificate, flags] = &cure.0[..] else { panic!("{cure:#?}") };
+        flags.set_on(&mut member);
         member.start_alone();
         explain(dial(&member, &client, endpoint).stderr).only("loopback-only").says("x509");
         doctor(&member, "").only("loopback-only");
 
-        finding.apply(&member.host, "The certificate needs");
+        certificate.run_on(&member.host);
         member.etcdctl_from(&client, endpoint, "get key").run();
         doctor(&member, "").assert_clean();
     });
 }
 
-#[test]
-fn a_peer_certificate_without_client_auth_is_cured_by_the_printed_commands() {
-    lab::run(|lab| {
-        let mut cluster = pair(lab, Version::V3_5);
-        let ca = NodeCa::install(&cluster.members);
-        ca.issue(&cluster.members[0], "peer", CertSpec::node("node1", "10.0.0.1").server_only());
-        cluster.members.iter_mut().for_each(start_serving);
-        let [faulty, peer] = &cluster.members[..] else { unreachable!() };
-        eventually("the peer logs why", || peer.log().contains("incompatible key usage"));
+/// A member with no TLS, on ports of its own, that listens on and advertises `address`.
+fn use_plain_ports(member: &mut Member, address: &str) {
+    let (peer, client) = (format!("http://{address}:12380"), format!("http://{address}:12379"));
+    member
+        .set("initial-cluster", format!("node1={peer}"))
+        .set("initial-advertise-peer-urls", &peer)
+        .set("listen-peer-urls", &peer)
+        .set("advertise-client-urls", &client)
+        .set("listen-client-urls", &client);
+    for flag in ["cert-file", "key-file", "trusted-ca-file", "client-cert-auth"] {
+        member.unset(flag).unset(&format!("peer-{flag}"));
+    }
+}
 
-        doctor(faulty, "")
-            .only("missing-key-usage")
-            .is("error")
-            .says("pki/peer.crt lacks the key usage clientAuth");
-        let told = explain(peer.rejections().join("\n") + "\n" + &manifest(faulty));
-        told.only("missing-key-usage").says("10.0.0.1").apply(&faulty.host, "Reissue it");
-        cluster.members.iter().for_each(Member::wait_healthy);
-        doctor(faulty, "").assert_clean();
+fn member_list(from: &lab::Host, endpoint: &str) -> String {
+    from.tool("etcdctl-3.5")
+        .args(["--command-timeout=20s", "--endpoints", endpoint, "member", "list"])
+        .run()
+}
+
+#[test]
+fn a_member_on_loopback_is_opened_to_both_peers_and_clients() {
+    lab::run(|lab| {
+        let (mut member, _) = lone_member(lab, &["10.0.0.7/24"]);
+        let other = lab.host("other", &["10.0.0.8/24"]);
+        use_plain_ports(&mut member, "127.0.0.1");
+        member.start_alone();
+        assert!(
+            other.connect("10.0.0.7:12380").is_err() && other.connect("10.0.0.7:12379").is_err()
+        );
+        let refused = "health check for peer 91bc3c398fb3c146 could not connect: \
+            dial tcp 10.0.0.7:12380: connect: connection refused\n";
+        let members = member_list(&member.host, "http://127.0.0.1:12379");
+        let report = explain(format!("{refused}{members}{}", manifest(&member)));
+        report.only("loopback-only").first_cure().follow(&mut member);
+        assert_eq!(other.get("10.0.0.7:12380", "/version").unwrap().status, 200);
+        let members = member_list(&other, "http://10.0.0.7:12379");
+        assert!(members.contains("http://10.0.0.7:12380, http://10.0.0.7:12379"), "{members}");
     });
 }
 
 #[test]
-fn a_server_certificate_without_client_auth_is_cured_by_the_printed_commands() {
+fn a_renumbered_member_keeps_its_scheme_and_ports() {
+    lab::run(|lab| {
+        let (mut member, _) = lone_member(lab, &["10.0.0.6/24"]);
+        use_plain_ports(&mut member, "10.0.0.6");
+        member.start_alone();
+        let members = member_list(&member.host, "http://10.0.0.6:12379");
+        member.stop();
+        member.host.ip("address del 10.0.0.6/24 dev eth0");
+        member.host.ip("address add 10.0.0.7/24 dev eth0");
+        member.start();
+        eventually("etcd cannot bind", || !member.is_running());
+
+        let text = [member.log(), members, member.host.ip("address"), manifest(&member)].concat();
+        explain(text).only("address-not-local").cure("changed for good").follow(&mut member);
+        let members = member_list(&member.host, "http://10.0.0.7:12379");
+        assert!(members.contains("http://10.0.0.7:12380, http://10.0.0.7:12379"), "{members}");
+        doctor(&member, "").assert_clean();
+    });
+}
+
+#[test]
+fn flags_that_stop_etcd_are_cured_by_the_printed_flag() {
+    let faults = [
+        ("initial-cluster", "node1=https://10.0.0.1:2390", "peer-url-mismatch"),
+        ("initial-cluster", "first=https://10.0.0.1:2380", "peer-url-mismatch"),
+        ("initial-advertise-peer-urls", "https://localhost:2380", "peer-url-mismatch"),
+        ("listen-peer-urls", "https://node1.test:2380", "address-not-local"),
+        ("listen-peer-urls", "https://198.51.100.7:2380", "address-not-local"),
+    ];
+    lab::run(|lab| {
+        for (at, (flag, value, id)) in faults.into_iter().enumerate() {
+            let host = lab.bare_host(&format!("node{at}"));
+            host.attach("eth0", &format!("lan{at}"), &["10.0.0.1/24"]);
+            let mut member =
+                Member::new(&host, "10.0.0.1", &lab::Ca::new("etcd-ca"), Version::V3_5);
+            member.set("heartbeat-interval", "20").set("election-timeout", "100");
+            member.set(flag, value.replace("node1=", &format!("node{at}="))).start();
+            eventually("etcd gives up", || !member.is_running());
+            let text = [manifest(&member), member.log(), host.ip("address")].concat();
+            explain(text).only(id).first_cure().follow(&mut member);
+            member.wait_healthy();
+        }
+    });
+}
+
+#[test]
+fn a_joiner_is_given_the_stored_members() {
+    lab::run(|lab| {
+        let mut cluster = pair(lab, Version::V3_5);
+        cluster.set_founders(..1)[0].start_alone();
+        cluster.members[0]
+            .etcdctl("member add node2 --learner --peer-urls=https://10.0.0.2:2380")
+            .run();
+        let joiner = &mut cluster.members[1];
+        let with_a_stranger =
+            "node1=https://10.0.0.1:2380,node2=https://10.0.0.2:2380,old=https://10.0.0.9:2380";
+        joiner
+            .set("initial-cluster", with_a_stranger)
+            .set("initial-cluster-state", "existing")
+            .start();
+        eventually("the joiner gives up", || !joiner.is_running());
+        explain(joiner.log()).get("peer-url-mismatch").first_cure().follow(joiner);
+        eventually("the joiner is in", || {
+            cluster.members[0].etcdctl("member list").run().contains("started, node2")
+        });
+    });
+}
+
+#[test]
+fn a_clients_command_works_with_the_printed_flags() {
     lab::run(|lab| {
         let (mut member, _) = lone_member(lab, &["10.0.0.1/24"]);
-        let ca = NodeCa::install(std::slice::from_ref(&member));
-        ca.issue(&member, "server", CertSpec::node("node1", "10.0.0.1").server_only());
-        member.set("enable-grpc-gateway", "false");
-        doctor(&member, "").assert_clean();
-        member.unset("enable-grpc-gateway").start_alone();
-        eventually("the gateway is refused", || member.log().contains("incompatible key usage"));
-
-        explain(member.log()).get("missing-key-usage").says("gateway").says("pki/server.crt");
-        doctor(&member, "")
-            .only("missing-key-usage")
-            .says("gateway")
-            .apply(&member.host, "Reissue it");
-        member.stop();
-        let before = member.rejections().len();
         member.start_alone();
-        doctor(&member, "").assert_clean();
-        assert_eq!(member.rejections().len(), before);
+        let mut command =
+            "etcdctl get key --dial-timeout=2s --command-timeout=2s --endpoints=https://10.0.0.1:2379".to_owned();
+        for lacking in ["gave no CA", "gave no client certificate"] {
+            // Under load, etcdctl can give up before it has heard why.
+            let report = lab::eventually_some("etcdctl says why it fails", || {
+                let failed = shell(&member.host).args(["-c", &command]).finish();
+                assert!(!failed.success());
+                let report =
+                    explain(format!("{}$ {command}\n{}", manifest(&member), failed.stderr));
+                report.faults().contains(&"untrusted-certificate").then_some(report)
+            });
+            let cure = report.only("untrusted-certificate").says(lacking).first_cure();
+            command = format!("{command} {}", cure.settings().join(" "));
+        }
+        shell(&member.host).args(["-c", &command.replace("=2s", "=20s")]).run();
+
+        let scraper = lab.host("scraper", &["10.0.0.2/24"]);
+        assert!(scraper.connect("10.0.0.1:2381").is_err());
+        let refused = "Get \"http://10.0.0.1:2381/metrics\": dial tcp 10.0.0.1:2381: connect: connection refused";
+        explain(refused).only("loopback-only").first_cure().follow(&mut member);
+        member.wait_healthy();
+        assert_eq!(scraper.get("10.0.0.1:2381", "/metrics").unwrap().status, 200);
     });
 }

@@ -2,6 +2,9 @@
 
 mod advice;
 mod cured;
+mod cured_certificates;
+mod cured_source;
+mod follow;
 mod healthy;
 mod kinds;
 mod node;

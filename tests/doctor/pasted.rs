@@ -84,7 +84,8 @@ fn ten_thousand_repeats_are_one_finding_with_a_count() {
     assert_eq!(explain(&log).only("wrong-source").count, 10_000);
     let text = run_explain(&[], log.as_bytes()).stdout;
     assert!(
-        text.starts_with("error: wrong-source (seen 10000 times)\n") && text.lines().count() < 20,
+        text.starts_with("error: wrong-source on 192.168.9.150 (seen 10000 times)\n")
+            && text.lines().count() < 30,
         "{text}"
     );
 }
@@ -142,7 +143,7 @@ fn hostile_text_cannot_steer_the_terminal_or_a_pasted_command() {
     for line in
         explain(&text).findings.iter().flat_map(|it| &it.fix).filter(|line| !line.starts_with('#'))
     {
-        let unquoted: String = line.split('\'').step_by(2).collect();
+        let unquoted: String = line.split(['\'', '"']).step_by(2).collect();
         assert!(!unquoted.contains("reboot"), "{line}");
     }
 }
@@ -175,7 +176,7 @@ fn evidence_is_joined_across_files_and_coloured_on_a_terminal() {
         .finish()
         .stdout;
     assert!(
-        shown.contains("\x1b[1;31merror: wrong-source") && shown.contains("192.168.8.0/22"),
+        shown.contains("\x1b[31merror: wrong-source") && shown.contains("192.168.8.0/22"),
         "{shown}"
     );
 }
@@ -206,4 +207,29 @@ fn a_rejection_that_is_not_understood_is_not_taken_for_health() {
             && !printed.contains("fault found"),
         "{printed}"
     );
+}
+
+#[test]
+fn errors_that_are_not_understood_are_the_last_line() {
+    let log = "2024-03-01 10:00:00.1 I | etcdserver: published to cluster\n";
+    for error in [
+        "2024-03-01 10:00:01.1 E | etcdserver: publish error: etcdserver: request timed out",
+        r#"{"level":"warn","ts":"2024-03-01T10:00:01.1Z","msg":"slow","error":"mvcc: database space exceeded"}"#,
+        "E0301 10:00:01.100000 1 status.go:71] no leader",
+        "Error: etcdserver: user name is empty",
+    ] {
+        let printed = run_explain(&[], format!("{log}{error}").as_bytes()).stdout;
+        assert!(printed.ends_with("1 error line was not understood.\n"), "{printed}");
+        assert!(!printed.contains("fault found"), "{printed}");
+    }
+}
+
+#[test]
+fn long_evidence_keeps_its_whole_error() {
+    let names: Vec<String> = (0..20).map(|at| format!("kv-{at}.corp.test")).collect();
+    let error = format!("x509: certificate is valid for {}, not kv.corp.test", names.join(", "));
+    let line = format!("etcd: {} {error}", "preamble ".repeat(200));
+    let report = explain(line);
+    let evidence = &report.only("endpoint-not-in-certificate").evidence[0];
+    assert!(evidence.ends_with(&error) && evidence.len() < error.len() + 400, "{evidence}");
 }

@@ -65,10 +65,17 @@ fn finds(id: &str, text: impl AsRef<[u8]>, says: &str) {
     explain(text).only(id).says(says);
 }
 
+/// The text is understood, and shows no fault.
 #[track_caller]
 fn silent(text: impl AsRef<[u8]>) {
+    explain(text).assert_silent();
+}
+
+/// The text has an error that is not etcd's. It gives no finding, and is not taken for health.
+#[track_caller]
+fn not_etcds(text: impl AsRef<[u8]>) {
     let report = explain(text);
-    assert_eq!(report.findings, []);
+    assert!(report.findings.is_empty() && !report.notes.is_empty(), "{report:#?}");
 }
 
 #[test]
@@ -80,7 +87,7 @@ fn a_rejection_and_a_route_table_name_the_node_and_the_route() {
     finds("wrong-source", refusal("192.168.9.153") + &vip(22), route);
     finds("wrong-source", vip(22) + FLAGS, route);
     let asked = refusal("192.168.9.153") + "192.168.9.152 dev ens33 src 192.168.9.153 uid 0\n";
-    finds("wrong-source", &asked, "several causes");
+    finds("wrong-source", &asked, "most likely a VIP");
     finds("wrong-source", asked + &vip(22), "192.168.9.153/32");
     finds(
         "wrong-source",
@@ -97,30 +104,12 @@ fn an_ipv6_vip_is_told_to_be_deprecated() {
     let line = rejection("x509: certificate is valid for fd00::150, ::1, not fd00::153")
         .replace("192.168.9.151", "[fd00::153]");
     let addresses = "2: eth0: <UP> mtu 1500\n inet6 fd00::153/128 scope global\n inet6 fd00::150/64 scope global\n";
-    finds(
-        "wrong-source",
-        line + addresses,
-        "ip address change fd00::153/128 dev eth0 preferred_lft 0",
-    );
-}
-
-#[test]
-fn a_rejection_alone_lists_its_causes_and_the_command_that_tells_them_apart() {
-    let report = explain(refusal("192.168.9.153"));
-    let finding =
-        report.only("wrong-source").says("On 192.168.9.150, run").says("ip address; ip route");
-    for cause in ["foreign-certificate", "source-rewritten", "dns-san-mismatch"] {
-        finding.says(cause);
-    }
+    finds("wrong-source", line + addresses, "fd00::153/128 preferred_lft 0");
 }
 
 #[test]
 fn other_evidence_decides_among_the_causes_of_a_rejection() {
-    finds(
-        "foreign-certificate",
-        refusal("192.168.9.151") + MEMBERS,
-        "-CAkey /etc/kubernetes/pki/etcd/ca.key",
-    );
+    finds("foreign-certificate", refusal("192.168.9.151") + MEMBERS, "192.168.9.151 as an IP SAN");
     finds("source-rewritten", refusal("192.168.0.1") + ROUTES, "admit_from");
     finds("source-rewritten", refusal("172.17.0.1") + "docker0 UP 172.17.0.1/16\n", "NAT");
     finds(
@@ -136,8 +125,8 @@ fn other_evidence_decides_among_the_causes_of_a_rejection() {
         "as a DNS name",
     );
     let before_3_3 = r#"etcdmain: rejected connection from "10.2.0.7:47770" (tls: "10.2.0.7" does not match any of DNSNames ["*.etcd.svc"])"#;
-    finds("dns-san-mismatch", before_3_3, "several causes");
-    finds("wrong-source", refusal("x.x.x.x"), "several causes");
+    finds("dns-san-mismatch", before_3_3, "reverse look-up");
+    finds("wrong-source", refusal("x.x.x.x"), "cp1 (192.168.9.150) dials");
 }
 
 #[test]
@@ -180,14 +169,14 @@ fn not_b_is_the_destination_outside_a_rejection() {
     finds(
         id,
         format!("Error: client: etcd cluster is unavailable or misconfigured; error #0: {no_ips}"),
-        "IP:10.0.0.1",
+        "10.0.0.1 as an IP SAN",
     );
     finds(
         "loopback-only",
         "x509: certificate is valid for 127.0.0.1, ::1, not 192.168.1.16",
         "--listen-client-urls=",
     );
-    silent(format!(
+    not_etcds(format!(
         "kubelet[7]: Get \"https://10.0.0.1:6443/api\": {no_ips}\nUnable to connect to the server: {no_ips}"
     ));
 }
@@ -253,7 +242,7 @@ fn a_member_list_and_the_flags_give_the_update_command() {
     let version_2 = "1a2b3c4d5e6f7081: name=cp1 peerURLs=http://192.168.9.150:2380 clientURLs=https://192.168.9.150:2379 isLeader=true\n";
     finds("peer-url-mismatch", version_2.to_owned() + FLAGS, command);
     let k3s = r#"level=info msg="Failed to test data store connection: this server is a not a member of the etcd cluster. Found [a-1f=https://10.0.2.15:2380 b-2e=https://10.0.2.16:2380], expect: a-1f=172.28.0.4""#;
-    finds("peer-url-mismatch", k3s, "--peer-urls=https://172.28.0.4:2380");
+    finds("peer-url-mismatch", k3s, "node-ip: 10.0.2.15");
     silent(MEMBERS.to_owned() + FLAGS);
     silent(restored + FLAGS + "and after the update:\n" + MEMBERS);
     silent(MEMBERS.replace("192.168.9.150:2380", "cp1.example.test:2380") + FLAGS);
@@ -269,7 +258,7 @@ fn certificate_errors_count_only_where_they_are_etcds() {
     finds(
         "untrusted-certificate",
         api_server_dial("10.0.0.1:2379", "remote error: tls: bad certificate"),
-        "only its own log",
+        "refuses the client",
     );
     finds(
         "missing-key-usage",
@@ -281,7 +270,7 @@ fn certificate_errors_count_only_where_they_are_etcds() {
         "2024-03-01 10:00:00.1 C | etcdmain: tls: private key does not match public key",
         "sha256sum",
     );
-    silent(format!(
+    not_etcds(format!(
         "Mar 01 10:00:00 etcd-1 containerd[9]: Head \"https://registry.test/v2/etcd\": {untrusted}
 E0301 10:00:00.1 1 authentication.go:63] \"Unable to authenticate the request\" err=\"{expired}\"
 Mar 01 10:00:00 cp1 nginx[9]: private key does not match public key"
@@ -311,14 +300,14 @@ fn an_error_that_is_pasted_alone_is_read() {
         for lead in ["", "Error: ", "  `"] {
             explain(format!("{lead}{error}")).only(id);
         }
-        silent(format!("Error: Get \"https://registry.test/v2/\": {error}"));
+        not_etcds(format!("Error: Get \"https://registry.test/v2/\": {error}"));
     }
 }
 
 #[test]
 fn a_failed_join_is_a_finding_only_where_no_line_gives_its_cause() {
     let last_words = "etcdmain: cannot fetch cluster info from peer urls: could not retrieve cluster information from the given URLs\n";
-    finds("wrong-source", last_words, "several causes");
+    finds("wrong-source", last_words, "sourcepin doctor");
     let refused = prober("dial tcp 192.168.9.151:2380: connect: connection refused");
     finds("peer-unreachable", refused + last_words, "refuses connections");
     let twice = "--etcd-servers=https://192.168.9.150:2379,https://192.168.9.150:2379\n";
@@ -335,25 +324,21 @@ fn addresses_that_are_absent_or_doubled_are_found() {
     };
     finds(
         "address-not-local",
-        bind("etcd", 2380) + ADDRESSES,
+        bind("etcd", 2380) + ADDRESSES + "etcd --listen-peer-urls=https://203.0.113.7:2380",
         "--listen-peer-urls=https://192.168.9.150:2380",
     );
     finds(
         "address-not-local",
         bind("etcd", 2380).replace("203.0.113.7", "XX.XX.XX.XX"),
-        "LOCAL_ADDRESS",
+        "get the address XX.XX.XX.XX back",
     );
-    silent(bind("coredns", 53));
+    not_etcds(bind("coredns", 53));
     let ipvs = |address| {
         format!(
             "{ADDRESSES}5: kube-ipvs0: <NOARP> mtu 1500\n    inet {address}/32 scope global kube-ipvs0\n{MEMBERS}"
         )
     };
-    finds(
-        "peer-address-local",
-        ipvs("192.168.9.151"),
-        "ip address del 192.168.9.151/32 dev kube-ipvs0",
-    );
+    finds("peer-address-local", ipvs("192.168.9.151"), "192.168.9.151 out of the Service");
     silent(ipvs("10.96.0.1") + &ADDRESSES.replace("cp1", "cp2").replace("9.150", "9.151"));
 }
 
@@ -381,10 +366,11 @@ fn plain_text_proxies_and_the_san_switch_are_found() {
     finds(
         "san-check-disabled",
         "    - --experimental-peer-skip-client-san-verification",
-        "Remove the flag",
+        "remove --peer-skip-client-san-verification",
     );
     silent(
-        "Would --peer-skip-client-san-verification help?\n# - --peer-skip-client-san-verification\n- --peer-skip-client-san-verification=false",
+        FLAGS.to_owned()
+            + "Would --peer-skip-client-san-verification help?\n# - --peer-skip-client-san-verification\n- --peer-skip-client-san-verification=false",
     );
 }
 
@@ -411,7 +397,7 @@ fn an_outage_is_reported_unless_the_log_shows_its_end() {
     finds(
         "peer-unreachable",
         prober("dial tcp: lookup cp2 on 10.0.0.53:53: no such host"),
-        "getent hosts -- cp2",
+        "getent hosts 'cp2'",
     );
     let two_nics =
         "eth0 UP 192.168.9.150/24\neth1 UP 192.168.9.160/24\nnet.ipv4.conf.all.rp_filter = 1\n";

@@ -227,6 +227,12 @@ impl Member {
             .collect()
     }
 
+    /// The port of the first URL in `--listen-client-urls`.
+    pub fn listen_client_port(&self) -> u16 {
+        let first = self.flags["listen-client-urls"].split(',').next().unwrap();
+        first.rsplit(':').next().unwrap().parse().unwrap()
+    }
+
     pub fn peer_url(&self) -> String {
         self.url(2380)
     }

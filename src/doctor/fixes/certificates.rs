@@ -197,10 +197,15 @@ pub(super) fn inspect(target: &Target<'_>, certificate: &Certificate) -> Vec<Ste
         )
     });
     let is_operators = target.distribution == Some(Distribution::OpenShift);
-    vec![
+    let needs = if certificate.role() == Role::ApiClient {
+        "and has clientAuth"
+    } else {
+        "has both serverAuth and clientAuth, and lists the address that is dialled"
+    };
+    let renewal = only_when("If it has expired", signing::renew(target, certificate));
+    let mut steps = vec![
         Step::new(format!(
-            "See that {} is from the CA that the other side trusts, is within its dates, has both \
-             serverAuth and clientAuth, and lists the address that is dialled",
+            "See that {} is from the CA that the other side trusts, is within its dates, {needs}",
             describe(certificate.role())
         ))
         .run_all(show.filter(|_| !is_operators)),
@@ -209,5 +214,7 @@ pub(super) fn inspect(target: &Target<'_>, certificate: &Certificate) -> Vec<Ste
         )
         .on("the side that refuses it")
         .alternative(),
-    ]
+    ];
+    steps.splice(1..1, renewal);
+    steps
 }

@@ -109,7 +109,7 @@ pub(super) fn choose_address(target: &Target<'_>, right: Option<&Host>) -> Vec<S
         ],
         Some(Distribution::Kubeadm) => vec![
             Step::new(format!(
-                "Have `kubeadm join` or `kubeadm init` advertise {address}, by this flag or by \
+                "Have `kubeadm join` or `kubeadm init` advertise {address}, by --apiserver-advertise-address or \
                  `localAPIEndpoint.advertiseAddress`. After a failed join, run `kubeadm reset` on \
                  the joining node first"
             ))
@@ -118,8 +118,8 @@ pub(super) fn choose_address(target: &Target<'_>, right: Option<&Host>) -> Vec<S
         ],
         _ => vec![
             Step::new(format!(
-                "Make {address} the address that etcd listens on and advertises to its peers, and \
-                 have it in the peer certificate"
+                "Have etcd listen on and advertise {address}, and have that in the peer certificate. \
+                 If the member has run before, store its new URL with `etcdctl member update`"
             ))
             .restarting_etcd(),
         ],

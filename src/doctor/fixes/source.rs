@@ -255,7 +255,8 @@ pub(super) fn find_cause(target: &Target<'_>) -> Vec<Step> {
 pub(super) fn diagnose_join(target: &Target<'_>) -> Vec<Step> {
     let joiner = target.node.as_deref().unwrap_or("the joining node");
     let (mut steps, chosen) = (find_cause(target), etcd_flags::choose_address(target, None));
-    steps.extend(only_when("If it advertises a VIP or the wrong NIC", chosen).into_iter().take(1));
+    let chosen = only_when("If it advertises a VIP or the wrong NIC", chosen);
+    steps.extend(alternatively(chosen).into_iter().take(1));
     if target.has_shell() {
         steps.push(
             install(target, "If it holds a VIP, have sourcepin pin its source, and join again")

@@ -15,6 +15,14 @@ tests:
       - {series: 'sourcepin_checks_total{path="route",check="source_san",verdict="pass"}', values: 0+5x60}
       - {series: 'sourcepin_checks_total{path="passthrough",check="server_san",verdict="unknown"}', values: 0+5x60}
       - {series: 'sourcepin_checks_total{path="passthrough",check="sni_allowed",verdict="fail"}', values: 0x9 1x50}
+      # A peer restarts, and a certificate is renewed.
+      - {series: 'sourcepin_peers{state="up"}', values: 2x20 1x5 2x33}
+      - {series: 'sourcepin_peers{state="unreachable"}', values: 0x20 1x4 0x34}
+      - {series: 'sourcepin_peers{state="dropped"}', values: 0x25 1 0x33}
+      - {series: 'sourcepin_peers{state="unknown"}', values: 1x60}
+      - {series: 'sourcepin_rejected_sources{kind="member"}', values: 0x25 1 0x33}
+      - {series: 'sourcepin_protection_incomplete{reason="stale_copy"}', values: 0x30 1 0x28}
+      - {series: sourcepin_records_dropped_total, values: 0x60}
     promql_expr_test:
       - {expr: 'count_over_time(ALERTS{alertstate="firing"}[1h])', eval_time: 1h, exp_samples: []}
 
@@ -33,6 +41,13 @@ tests:
       - {series: 'sourcepin_certificate_expiry_timestamp_seconds{instance="expired"}', values: 1x30}
       - {series: 'sourcepin_last_reload_successful{instance="typo"}', values: 0x30}
       - {series: 'sourcepin_route_repairs_total{instance="contested"}', values: 0+1x30}
+      - {series: 'sourcepin_peers{instance="behind NAT",state="dropped"}', values: 2x30}
+      - {series: 'sourcepin_peers{instance="cut off",state="silent"}', values: 1x20 0x9}
+      - {series: 'sourcepin_peers{instance="cut off",state="unreachable"}', values: 0x20 1x9}
+      - {series: 'sourcepin_rejected_sources{instance="witness",kind="vip"}', values: 1x30}
+      - {series: 'sourcepin_checks_total{instance="witness",path="inbound",check="source_san",verdict="fail"}', values: 0+1200x30}
+      - {series: 'sourcepin_protection_incomplete{instance="unit removed",reason="no_boot_unit"}', values: 1x30}
+      - {series: 'sourcepin_records_dropped_total{instance="flooded"}', values: 0x25 900x4}
     promql_expr_test:
       - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
         eval_time: 30m
@@ -48,6 +63,11 @@ tests:
           - {labels: '{alertname="SourcepinCertificateAboutToExpire",instance="expired"}', value: 1}
           - {labels: '{alertname="SourcepinConfigRefused",instance="typo"}', value: 1}
           - {labels: '{alertname="SourcepinRouteContested",instance="contested"}', value: 1}
+          - {labels: '{alertname="SourcepinPeersHangUp",instance="behind NAT"}', value: 1}
+          - {labels: '{alertname="SourcepinPeerUnreachable",instance="cut off"}', value: 1}
+          - {labels: '{alertname="SourcepinPeerSourceRejected",instance="witness"}', value: 1}
+          - {labels: '{alertname="SourcepinProtectionIncomplete",instance="unit removed"}', value: 1}
+          - {labels: '{alertname="SourcepinRecordsDropped",instance="flooded"}', value: 1}
 
   - name: a job that is not scraped at all counts as down
     input_series:

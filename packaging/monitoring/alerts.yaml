@@ -22,9 +22,10 @@ groups:
           summary: sourcepin is not ready. /readyz on the node says why.
       # A failed `original_source_san` is no fault. On the way out it shows that the pin was needed,
       # and at a `peers` listener that `admit_from` was. The next rule counts the peers that are refused.
+      # A failed `inbound` check is another node's fault, which SourcepinPeerSourceRejected reports.
       - alert: SourcepinChecksFailing
         expr: |
-          increase(sourcepin_checks_total{verdict="fail"}[10m]) > 0
+          increase(sourcepin_checks_total{verdict="fail", path!="inbound"}[10m]) > 0
           unless sourcepin_checks_total{check="original_source_san"}
         for: 15m
         labels: {severity: warning}
@@ -36,6 +37,35 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The listener {{ $labels.listener }} keeps refusing peers. `sourcepin status` on the node lists them.
+      - alert: SourcepinPeersHangUp
+        expr: sourcepin_peers{state="dropped"} > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} peers keep hanging up on this member's dials. Run `sourcepin doctor` on the node."
+      - alert: SourcepinPeerUnreachable
+        expr: sum without (state) (sourcepin_peers{state=~"unreachable|silent"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} peers do not answer this member's dials. `sourcepin status` on the node names them."
+      - alert: SourcepinPeerSourceRejected
+        expr: sourcepin_rejected_sources > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: An address ({{ $labels.kind }}) keeps dialling the peer port and being dropped. `sourcepin status` on the node names the member behind it.
+      - alert: SourcepinProtectionIncomplete
+        expr: sourcepin_protection_incomplete == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The node's protection is incomplete ({{ $labels.reason }}). `sourcepin status` on the node says what to do.
+      - alert: SourcepinRecordsDropped
+        expr: increase(sourcepin_records_dropped_total[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Records were lost to a flood or a blocked output, so `sourcepin audit` cannot cover that time.
       - alert: SourcepinCertificateExpiring
         expr: sourcepin_certificate_expiry_timestamp_seconds - time() < 30 * 86400 >= 7 * 86400
         for: 15m

@@ -11,13 +11,15 @@ use crate::node::TcpSocket;
 
 /// How long a rewritten dial counts after it has ended, unless a later dial is not rewritten.
 const MEMORY: Duration = Duration::from_secs(15);
+/// Where the module is missing, each question makes the kernel run modprobe.
+const RETRY: Duration = Duration::from_secs(60);
 const MAX_PEERS: usize = 64;
 
 #[derive(Default)]
 pub(super) struct NatDetector {
     conntrack: Option<Conntrack>,
-    /// Why the last question to conntrack got no answer.
-    pub(super) error: Option<io::Error>,
+    /// Why the last question to conntrack got no answer, and when it was asked.
+    failure: Option<(io::Error, Instant)>,
     /// By peer.
     recent: BTreeMap<IpAddr, (Translation, Instant)>,
 }
@@ -25,6 +27,9 @@ pub(super) struct NatDetector {
 impl NatDetector {
     /// The source that `socket` has as it leaves this node. `None` if conntrack does not know.
     pub(super) async fn outside_source(&mut self, socket: &TcpSocket) -> Option<SocketAddr> {
+        if self.failure.as_ref().is_some_and(|(_, at)| at.elapsed() < RETRY) {
+            return None;
+        }
         let ask = async {
             let conntrack = match &self.conntrack {
                 Some(conntrack) => conntrack,
@@ -34,8 +39,12 @@ impl NatDetector {
         };
         let answer = ask.await;
         let source = answer.as_ref().ok().copied().flatten();
-        self.error = answer.err();
+        self.failure = answer.err().map(|error| (error, Instant::now()));
         source
+    }
+
+    pub(super) fn error(&self) -> Option<&io::Error> {
+        self.failure.as_ref().map(|(error, _)| error)
     }
 
     /// Notes what became of the latest dial to `peer`.

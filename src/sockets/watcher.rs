@@ -27,7 +27,7 @@ use crate::telemetry::{Coverage, Path, Telemetry};
 /// Notices are taken this many at a time, so that a flood leaves the thread to its other tasks.
 const BATCH: usize = 128;
 /// More than the kernel can have queued, in batches.
-const FINAL_BATCHES: usize = 64;
+const MAX_BATCHES: usize = 64;
 const VIEW_INTERVAL: Duration = Duration::from_millis(500);
 /// Addresses can arrive by the thousand, and each read of them is a whole dump.
 const ADDRESS_INTERVAL: Duration = Duration::from_millis(100);
@@ -303,7 +303,7 @@ impl Task {
     }
 
     async fn take_all_closes(&mut self) {
-        for _ in 0..FINAL_BATCHES {
+        for _ in 0..MAX_BATCHES {
             if !self.take_closes(None).await {
                 break;
             }
@@ -393,7 +393,7 @@ impl Task {
             spots.push("too many connections are open; some are recorded only as they end".into());
         }
         if self.scope.records(Role::Dial) {
-            if let Some(error) = &self.tracker.nat.error {
+            if let Some(error) = self.tracker.nat.error() {
                 spots.push(format!(
                     "cannot ask conntrack ({error}), so a NAT rule on this node would go unnoticed"
                 ));

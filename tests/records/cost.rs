@@ -26,6 +26,8 @@ struct Cost {
     machine: f64,
     /// Time spent inside `close`.
     call: f64,
+    /// It closed as many as it should have, within 5%.
+    kept_pace: bool,
 }
 
 #[test]
@@ -102,6 +104,9 @@ fn closes(host: &Host, config: &str, span: Duration) {
         (program_with / program - 1.0) * 100.0,
         (machine_with - machine) * f64::from(CLOSES_PER_SECOND) / 1e4,
     );
+    if !costs.iter().flatten().all(|cost| cost.kept_pace) {
+        println!("The machine was too busy to keep that pace, so these figures do not count.");
+    }
 }
 
 /// Makes loopback connections and closes both ends, a few every millisecond.
@@ -130,6 +135,7 @@ fn close_sockets(span: Duration) -> Cost {
         program: each(cpu_seconds(thread) - program),
         machine: each(busy),
         call: each(in_close.as_secs_f64()),
+        kept_pace: each(span.as_secs_f64()) * f64::from(CLOSES_PER_SECOND) < 1.05e6,
     }
 }
 

@@ -91,7 +91,7 @@ impl Screen {
                 DialState::Dropped => "HANGS UP on our dials",
                 DialState::Unreachable => "our dials FAIL",
                 DialState::Silent => "our dials get NO DATA",
-                DialState::Unknown => "no dial of ours seen",
+                DialState::Unknown => "no dial to it seen",
             };
             let address = peer.address.map(|it| it.to_string()).or(peer.url.clone());
             let name = peer.name.clone().unwrap_or("-".to_owned());
@@ -211,7 +211,7 @@ fn dials_us(status: &Status, peer: &PeerStatus) -> String {
     let dropped = its_own.map(|source| format!("{} (DROPPED)", source.address));
     let sources: Vec<_> = peer.dials_from.iter().map(IpAddr::to_string).chain(dropped).collect();
     if sources.is_empty() {
-        "has no stream from us".to_owned()
+        "no dial from it seen".to_owned()
     } else {
         format!("dials us from {}", list(sources))
     }

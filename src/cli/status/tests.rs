@@ -34,7 +34,7 @@ fn a_healthy_member_beside_an_unprotected_holder() {
         "ts": "2026-01-02T03:04:05.678Z", "path": "inbound", "outcome": "ended",
         "checks": [{"name": "source_san", "verdict": "fail", "subject": "192.168.9.153"}],
     });
-    insta::assert_snapshot!(screen(json!({
+    let screen = screen(json!({
         "inbound": {"peer_ports": [2380], "client_ports": [2379]},
         "vips": [{"address": "192.168.9.153", "origin": "/etc/keepalived/keepalived.conf"}],
         "peers": [
@@ -46,12 +46,13 @@ fn a_healthy_member_beside_an_unprotected_holder() {
             "member": "k8s-master1", "member_address": "192.168.9.150",
         }],
         "connection_count": 2, "connections": [dial, dial], "failed_checks": [rejected, rejected],
-    })));
+    }));
+    insta::assert_snapshot!(screen);
 }
 
 #[test]
 fn a_member_with_every_kind_of_trouble() {
-    insta::assert_snapshot!(screen(json!({
+    let screen = screen(json!({
         "ready": false, "reasons": ["a NAT rule on this node rewrites peer dials"],
         "outbound": {"mode": "route", "peer_ports": [2380], "holds": false, "detail": ""},
         "reload_error": "config.yaml:3: unknown key",
@@ -71,5 +72,6 @@ fn a_member_with_every_kind_of_trouble() {
             "ts": "2026-01-02T03:04:05.678Z", "path": "route", "source": "192.168.9.151:40000",
             "upstream": "192.168.9.152:2380", "outcome": "dial_failed", "detail": "it was refused",
         }],
-    })));
+    }));
+    insta::assert_snapshot!(screen);
 }

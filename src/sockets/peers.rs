@@ -63,7 +63,7 @@ impl PeerSummary {
     }
 
     /// kubeadm's first master lists only itself, so its peers are told by their connections. Any
-    /// other host that is dialled counts only while no member at all is known.
+    /// other host counts only while no member at all is known, and if it is near or hangs up.
     fn unlisted(&mut self, scope: &Scope, dials: &Activity) -> Vec<Peer> {
         let active = dials.hosts().filter(|(_, it)| it.dial_state() != DialState::Unknown);
         let active: Vec<_> = active.filter(|(host, _)| !scope.members.contains(*host)).collect();
@@ -73,7 +73,10 @@ impl PeerSummary {
             .map(|(host, _)| *host)
             .collect();
         let knows_none = scope.members.0.is_empty() && self.streamed.is_empty();
-        let members = active.iter().filter(|(host, _)| knows_none || self.streamed.contains(host));
+        let members = active.iter().filter(|(host, activity)| {
+            let is_likely = scope.may_be_member(*host) || activity.dropped().is_some();
+            self.streamed.contains(host) || (knows_none && is_likely)
+        });
         let peers = members.take(MAX_UNLISTED_MEMBERS).map(|(host, activity)| Peer {
             status: PeerStatus {
                 name: None,

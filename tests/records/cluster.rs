@@ -24,6 +24,7 @@ fn a_healthy_member_records_every_connection_and_names_the_holder() {
         cluster.start();
 
         names_the_unprotected_holder(&cluster, &witness);
+        names_it_with_no_member_list_and_no_vips(&cluster.members[2]);
         records_writes_from_the_vip(&cluster, &witness);
         let holder = sees_through_snat(&cluster);
 
@@ -80,6 +81,23 @@ fn names_the_unprotected_holder(cluster: &Cluster, witness: &Sourcepin) {
     assert_fields(check(&rejected, "source_san"), json!({"verdict": "fail", "subject": VIP}));
     let dial = witness.record(json!({"path": "route", "event": "open"}));
     assert_fields(&dial, json!({"tls": true, "sni": null, "sni_basis": "predicted"}));
+}
+
+/// As on kubeadm's first master, whose settings list only itself.
+fn names_it_with_no_member_list_and_no_vips(member: &Member) {
+    let (url, certificate) = (member.peer_url(), member.peer.cert.display());
+    let config =
+        format!("outbound:\nadmin:\netcd: {{peer_urls: ['{url}'], peer_cert: {certificate}}}");
+    let shim = Sourcepin::start(&member.host, &config);
+    wait_screen(
+        &shim,
+        &[
+            "192.168.9.151  our dials stay up  dials us from 192.168.9.151",
+            "192.168.9.153 keeps dialling the peer port",
+            "It is on 192.168.9.150: run `sourcepin doctor`",
+        ],
+    );
+    assert!(shim.records().iter().all(|record| record["path"] == "route"));
 }
 
 fn records_writes_from_the_vip(cluster: &Cluster, witness: &Sourcepin) {

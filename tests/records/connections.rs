@@ -59,17 +59,45 @@ fn every_short_or_refused_dial_has_one_close_record() {
 }
 
 #[test]
-fn another_programs_dial_to_another_network_fails_no_check() {
+fn nat_makes_it_unready_only_while_it_rewrites_a_pinned_dial() {
     lab::run(|lab| {
-        let (node, _peer) = node_and_peer(lab);
+        let (node, peer) = node_and_peer(lab);
         let other = lab.bare_host("other");
         other.attach("eth0", "storage", &["10.9.0.2/24"]);
-        node.attach("eth1", "storage", &["10.9.0.1/24"]);
+        node.attach("eth1", "storage", &["10.9.0.1/24", "10.9.0.3/24"]);
+        node.ip("address add fd00:9::99/64 dev eth0");
         serve(&other, "10.9.0.2:2380");
+        serve(&peer, "[::]:2380");
+        node.nft(
+            "table inet nat {\n chain out {\n type nat hook postrouting priority 100\n \
+             ip daddr 10.9.0.2 snat ip to 10.9.0.3\n tcp dport 2380 snat ip6 to fd00:9::99\n}\n}",
+        );
         let shim = Sourcepin::start(&node, &config(&node, "", ""));
-        let dial = node.connect_from("10.9.0.1", "10.9.0.2:2380").unwrap();
-        let record = shim.record_of("open", dial.local_addr().unwrap());
-        assert_fields(check(&record, "source_san"), json!({"verdict": "unknown"}));
+
+        let another_programs = greet(&node, "10.9.0.2:2380").local_addr().unwrap();
+        let record = shim.record_of("close", another_programs);
+        assert_fields(
+            check(&record, "source_san"),
+            json!({"verdict": "unknown", "subject": "10.9.0.3"}),
+        );
+
+        let rewritten = greet(&node, "[fd00:9::152]:2380");
+        let record = shim.record_of("open", rewritten.local_addr().unwrap());
+        assert_fields(
+            check(&record, "source_san"),
+            json!({"verdict": "fail", "subject": "fd00:9::99"}),
+        );
+        shim.wait_status("/readyz", 503);
+        let status: Value = serde_json::from_str(&shim.get("/status").body).unwrap();
+        let only =
+            json!([{"peer": "fd00:9::152", "source": "fd00:9::150", "seen_as": "fd00:9::99"}]);
+        assert_eq!(status["nat"], only);
+        assert!(status["peers"].as_array().unwrap().iter().all(|it| it["address"] != "10.9.0.2"));
+
+        drop(rewritten);
+        node.nft("flush ruleset");
+        greet(&node, "[fd00:9::152]:2380");
+        shim.wait_ready();
     });
 }
 

@@ -27,6 +27,19 @@ impl Master {
     /// `k8s-master1`, `k8s-master2` or `k8s-master3` for an `index` of 0 to 2, at [`ADDRESSES`]. systemd
     /// runs, and so does containerd, with the control plane's images. kubeadm starts kubelet.
     pub fn new(lab: &Lab, index: usize) -> Self {
+        let master = Self::without_images(lab, index);
+        eventually("containerd answers", || {
+            master.path("/run/containerd/containerd.sock").exists()
+                && master.ctr("version").finish().success()
+        });
+        for image in [pause_image(), etcd_image()].into_iter().chain(control_plane_images()) {
+            master.ctr("images import").arg(image).run();
+        }
+        master
+    }
+
+    /// [`Master::new`], quicker, for a test that runs no control plane. containerd may still be starting.
+    pub fn without_images(lab: &Lab, index: usize) -> Self {
         let address = ADDRESSES[index];
         let name = format!("k8s-master{}", index + 1);
         let host = lab.host(&name, &[&format!("{address}/16 metric 100")]);
@@ -44,13 +57,6 @@ impl Master {
             fs::read_to_string(host.path("pid")).ok()?.trim().parse().ok()
         });
         let master = Self { host, address, pid, _runtime: runtime };
-        eventually("containerd answers", || {
-            master.path("/run/containerd/containerd.sock").exists()
-                && master.ctr("version").finish().success()
-        });
-        for image in [pause_image(), etcd_image()].into_iter().chain(control_plane_images()) {
-            master.ctr("images import").arg(image).run();
-        }
         eventually("systemd has booted", || {
             master.systemctl("is-active multi-user.target").finish().success()
         });

@@ -11,12 +11,12 @@ use super::health::Expected;
 use super::method::image_store;
 use super::plan::Plan;
 use super::request::{InstallRequest, Job};
-use super::systemd::systemctl;
+use super::systemd::{last_journal_lines, systemctl};
 use super::{lock, pod};
 use crate::config::Mode;
 use crate::protection::paths::{LEGACY_COPIES, STATE};
 use crate::protection::units;
-use crate::route;
+use crate::route::{self, RouteError};
 
 /// The least time that a rollback gets. kubelet may take 20 s to look, and 30 s to stop a pod.
 const ROLLBACK_LIMIT: Duration = Duration::from_secs(60);
@@ -55,9 +55,8 @@ async fn apply_or_roll_back(
         Err(cause) if plan.changes_nothing() => return Err(cause),
         Err(cause) => Box::new(cause),
     };
-    if plan.method.is_pod() {
-        pod::last_log_lines().iter().for_each(|line| job.say(format_args!("the pod said: {line}")));
-    }
+    let log = if plan.method.is_pod() { pod::last_log_lines() } else { last_journal_lines() };
+    log.iter().for_each(|line| job.say(format_args!("{} said: {line}", plan.method.noun())));
     job.say("rolling back");
     Err(match roll_back(job, request, plan, journal).await {
         Ok(()) => InstallError::RolledBack(cause),
@@ -100,7 +99,22 @@ async fn apply(
         ));
     } else if plan.mode() == Some(Mode::Route) && plan.method.is_pod() && !plan.before.process {
         // A service's boot unit has done the same.
-        job.say(format_args!("pinned: {}", route::pin(&plan.config).await?));
+        pin_now(job, plan).await?;
+    }
+    Ok(())
+}
+
+async fn pin_now(job: &Job, plan: &Plan) -> Result<(), RouteError> {
+    match route::pin(&plan.config).await {
+        Ok(pinned) => {
+            job.say(format_args!("pinned: {pinned}"));
+            pinned.notes.iter().for_each(|note| job.warn(note));
+        }
+        // The other members' dials are pinned.
+        Err(fault @ (RouteError::FromVip { .. } | RouteError::FromRejected { .. })) => {
+            job.warn(fault)
+        }
+        Err(error) => return Err(error),
     }
     Ok(())
 }

@@ -12,7 +12,6 @@ use crate::etcd::{Process, ProxyVariables, Settings, Url};
 use crate::files::Files;
 use crate::node::Netlink;
 use crate::protection::paths::CONFIG;
-use crate::route;
 use crate::text::list;
 
 /// The port in the shipped kubeadm patch.
@@ -61,11 +60,6 @@ impl Dependents {
         };
         refusals.extend(is_fronted.then_some(Refusal::BehindPeersListener));
         refusals
-    }
-
-    pub(super) async fn has_route(&self) -> bool {
-        let (Some(config), Ok(netlink)) = (&self.config, Netlink::connect()) else { return false };
-        route::installed_pins(config, &netlink).await.iter().next().is_some()
     }
 
     /// What will get worse, though etcd is not cut off at once.

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -16,6 +17,9 @@ const POLL: Duration = Duration::from_millis(200);
 const ANSWER_LIMIT: Duration = Duration::from_secs(5);
 /// Once the pin holds, other faults are given this long to pass before they are reported.
 const OTHER_FAULTS_LIMIT: Duration = Duration::from_secs(3);
+
+/// How `/status` begins to say that the node's routing keeps one member's dials from being pinned.
+const UNPINNABLE: &str = "the kernel dials the member ";
 
 /// How to recognise the sourcepin that was asked for.
 pub(super) struct Expected<'a> {
@@ -33,6 +37,9 @@ struct Status {
     reload_error: Option<String>,
     outbound: Option<Outbound>,
     listeners: Vec<Listener>,
+    /// Dials that are pinned, and that a NAT rule then rewrites.
+    #[serde(default)]
+    nat: Vec<IgnoredAny>,
 }
 
 #[derive(Deserialize)]
@@ -96,11 +103,14 @@ impl Expected<'_> {
         let status = status.map_err(|error| Unready::Admin(self.admin, error))?;
         let serves =
             |at: &SocketAddr| status.listeners.iter().any(|listener| listener.listen == *at);
+        let is_the_pins_fault = |outbound: &Outbound| {
+            !outbound.holds && status.nat.is_empty() && !outbound.detail.starts_with(UNPINNABLE)
+        };
         if let Some(why) = status.reload_error {
             Err(Unready::ConfigRefused(why))
         } else if !self.listeners.iter().all(serves) {
             Err(Unready::OldConfig)
-        } else if let Some(outbound) = status.outbound.filter(|outbound| !outbound.holds) {
+        } else if let Some(outbound) = status.outbound.filter(is_the_pins_fault) {
             Err(Unready::NotPinned(outbound.detail))
         } else {
             Ok(status.reasons)
@@ -113,4 +123,19 @@ async fn status(admin: SocketAddr) -> Result<Status, HttpError> {
     let stream = TcpStream::connect(admin).await;
     let stream = stream.map_err(|error| HttpError::Transport(error.to_string()))?;
     Ok(serde_json::from_slice(&http::get(stream, "/status").await?.ok()?)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::route::RouteError;
+
+    #[test]
+    fn the_faults_that_a_rollback_would_not_cure_are_recognised() {
+        let (to, from) = ("10.0.0.2:2380".parse().unwrap(), "10.0.0.9".parse().unwrap());
+        let is_unpinnable = |error: RouteError| error.to_string().starts_with(UNPINNABLE);
+        assert!(is_unpinnable(RouteError::FromVip { to, vip: from }));
+        assert!(is_unpinnable(RouteError::FromRejected { to, from, pin: from }));
+        assert!(!is_unpinnable(RouteError::WrongSource { to, from, wanted: from }));
+    }
 }

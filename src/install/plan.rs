@@ -19,7 +19,7 @@ use crate::files::Files;
 use crate::node::{Netlink, Pins};
 use crate::protection::paths::{CONFIG, RECEIPT, STATE, UNITS};
 use crate::protection::{Receipt, units};
-use crate::route;
+use crate::route::Installed;
 
 /// Outside kubelet's folder, where it would be run.
 pub(super) const EDITED_MANIFEST: &str = "/etc/sourcepin/manifest.edited.yaml";
@@ -112,7 +112,7 @@ impl Plan {
             advice.push("for haproxy.cfg, once every master has the listener:".to_owned());
             advice.extend(haproxy::backend(&config, listener, pins));
         }
-        let before = Before::observe(&method, &config, old_admin, &netlink).await;
+        let before = Before::observe(&method, old_admin, &netlink).await;
         let (edits, starts, replaces) = (Vec::from_iter(edit), Vec::new(), None);
         let mut plan =
             Self { method, config, admin, image, view, edits, starts, replaces, before, advice };
@@ -123,6 +123,11 @@ impl Plan {
         plan.edits.insert(0, Edit::file(RECEIPT, receipt, 0o600));
         plan.edits.extend(manifest);
         plan.edits.retain(Edit::is_needed);
+        if plan.image.archive.is_some() && plan.before.process && plan.replaces.is_none() {
+            job.warn(
+                "the image has the old one's name, so the pod runs the old one until it restarts",
+            );
+        }
         let relays = plan.mode() == Some(Mode::Tunnel) || !plan.config.listeners.is_empty();
         if plan.replaces.is_some() && relays {
             job.warn(format_args!(
@@ -233,12 +238,7 @@ impl Plan {
 }
 
 impl Before {
-    async fn observe(
-        method: &Method,
-        config: &Config,
-        admin: Option<SocketAddr>,
-        netlink: &Netlink,
-    ) -> Self {
+    async fn observe(method: &Method, admin: Option<SocketAddr>, netlink: &Netlink) -> Self {
         let mut pinning = None;
         if let Some(admin) = admin {
             let expected = Expected { method, admin, listeners: &[], replaces: None };
@@ -251,7 +251,7 @@ impl Before {
                 .manifest()
                 .map_or(active_units.contains(&units::SERVICE), |it| it.exists()),
             process: method.process().is_some(),
-            route: route::installed_pins(config, netlink).await.iter().next().is_some(),
+            route: Installed::read(netlink).await != Installed::default(),
             copies: Path::new(STATE).exists(),
             pinning,
             active_units,

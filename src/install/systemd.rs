@@ -108,6 +108,12 @@ pub(super) fn is_active(unit: &str) -> bool {
     systemctl("is-active", &[unit]).is_ok()
 }
 
+pub(super) fn last_journal_lines() -> Vec<String> {
+    let flags = ["--quiet", "--output=cat", "--lines=8", "--unit", SERVICE];
+    let log = command::run(Command::new("journalctl").args(flags)).unwrap_or_default();
+    log.lines().map(str::to_owned).collect()
+}
+
 /// False once the file has been replaced, even by the operator.
 pub(super) fn runs_program(process: &Process, program: &Path) -> bool {
     let identity = |path: &Path| path.metadata().ok().map(|meta| (meta.dev(), meta.ino()));

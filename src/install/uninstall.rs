@@ -6,17 +6,18 @@ use std::path::{Path, PathBuf};
 
 use super::dependents::Dependents;
 use super::edit::{self, read};
-use super::error::{InstallError, Refusal};
+use super::error::{InstallError, Refusal, cannot};
 use super::method::{image_store, manifests_folder};
 use super::plan::EDITED_MANIFEST;
 use super::request::{Job, UninstallRequest};
 use super::systemd::{self, systemctl};
 use super::{lock, pod, preflight};
+use crate::node::Netlink;
 use crate::protection::paths::{
     CONFIG, CONFIG_FOLDER, LEGACY_COPIES, MANIFEST_NAME, RECEIPT, STATE, UNITS,
 };
 use crate::protection::{Receipt, pod_process, units};
-use crate::route;
+use crate::route::{self, Installed};
 
 /// Does each step, or in a dry run says that it would.
 struct Remover<'a> {
@@ -46,7 +47,8 @@ pub(crate) async fn uninstall(job: &Job, request: &UninstallRequest) -> Result<(
     if !refusals.is_empty() {
         return Err(InstallError::Refused(refusals));
     }
-    let has_route = dependents.has_route().await;
+    let netlink = Netlink::connect().map_err(cannot("open a netlink socket"))?;
+    let has_route = Installed::read(&netlink).await != Installed::default();
     if is_serving || has_route {
         dependents.warnings().await.iter().for_each(|warning| job.warn(warning));
     }

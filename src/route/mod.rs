@@ -25,7 +25,6 @@ mod verify;
 
 pub(crate) use commands::{certify, choose_source, installed_pins, pin, unpin};
 pub(crate) use error::RouteError;
-#[allow(unused_imports)]
 pub(crate) use installed::Installed;
 #[allow(unused_imports)]
 pub(crate) use lock::is_kept;

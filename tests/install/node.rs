@@ -48,7 +48,7 @@ impl Node {
     /// `install`, with the released image.
     pub fn install_pod(&self, arguments: &str) -> Command {
         let mut command =
-            self.sourcepin(&format!("install {arguments} --timeout 5m --image-archive"));
+            self.sourcepin(&format!("install {arguments} --timeout 3m --image-archive"));
         command.arg(lab::release::image());
         command
     }

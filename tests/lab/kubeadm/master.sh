@@ -51,6 +51,10 @@ private_devices() {
     cp -a /dev/{null,zero,full,random,urandom,tty,kmsg} /mnt
     ln -s /proc/self/fd /mnt/fd
     ln -s /dev/null /mnt/console
+    # A unit with PrivateDevices needs these.
+    mkdir /mnt/{pts,shm}
+    mount -t devpts -o newinstance,ptmxmode=666 devpts /mnt/pts
+    ln -s pts/ptmx /mnt/ptmx
     mount --no-mtab --move /mnt /dev
 }
 

@@ -142,7 +142,7 @@ fn etcd_unit() -> Option<String> {
 }
 
 fn unit_in_cgroup(cgroups: &str) -> Option<&str> {
-    let services = cgroups.lines().filter_map(|line| line.split_once(":/system.slice/"));
+    let services = cgroups.lines().filter_map(|line| line.split_once("/system.slice/"));
     let mut names = services.filter_map(|(_, path)| path.rsplit('/').next());
     // A shell in an SSH session, or a container with no cgroup of its own, is in another's service.
     names.find(|name| {

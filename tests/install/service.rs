@@ -145,6 +145,14 @@ fn a_fault_that_is_not_the_pins_is_reported_and_the_pin_stays() {
             (node.peer_source(), &node.status()["ready"]),
             (ADDRESS.to_owned(), &false.into())
         );
+        node.sourcepin("uninstall --purge").run();
+
+        // One member is on a network where this node has nothing but a VIP.
+        node.master.host.attach("eth1", "second", &["10.50.0.9/24"]);
+        node.write(K3S_SETTINGS, etcd_config(K3S_CERT).replace("192.168.9.152", "10.50.0.2"));
+        let said = node.sourcepin("install --vip 10.50.0.9").run();
+        assert!(said.contains("warning: the kernel dials the member 10.50.0.2:2380"), "{said}");
+        assert_eq!(node.peer_source(), ADDRESS);
     });
 }
 

@@ -55,13 +55,16 @@ fn install_checks_everything_before_it_changes_anything() {
         assert_refused(node, node.sourcepin("uninstall"), "sourcepin.yaml.bak");
         fs::remove_file(stray).unwrap();
 
-        let changes =
-            [("ca.key", 0o644, 0o600, "the CA's key"), ("peer.crt", 0o640, 0o644, "cannot read")];
-        for (file, wrong, right, why) in changes {
-            chmod(&format!("{PKI}/{file}"), wrong);
-            refused("", why);
-            chmod(&format!("{PKI}/{file}"), right);
-        }
+        // The pod mounts this folder as it is.
+        let key = lab::write("/etc/sourcepin/pki/ca.key", text(format!("{PKI}/ca.key")));
+        refused("", "the CA's key");
+        fs::remove_file(key).unwrap();
+        fs::remove_dir_all("/etc/sourcepin").unwrap();
+
+        let peer = text(format!("{PKI}/peer.crt"));
+        lab::write(format!("{PKI}/peer.crt"), &peer[..peer.len() / 2]);
+        refused("", "peer.crt");
+        lab::write(format!("{PKI}/peer.crt"), peer);
 
         let before = node.state();
         let plan = node.install("--dry-run").run();
@@ -74,6 +77,8 @@ fn install_checks_everything_before_it_changes_anything() {
         lab::write(CONFIG, "version: 1\nsource: 192.168.9.150\noutbound:\n");
         refused("", "needs `admin`");
         refused("--mode tunnel", "disagrees with --mode tunnel");
+        chmod(CONFIG, 0o600);
+        refused("", &format!("cannot read {CONFIG}"));
         lab::write(CONFIG, "version: 1\noutbond:\n");
         assert_eq!(node.install("").finish().code, Some(2));
     });
@@ -122,7 +127,7 @@ fn a_rollback_leaves_no_folder_that_a_late_container_has_mounted() {
         // Longer than the wait for a pod of which kubelet shows nothing.
         std::thread::sleep(Duration::from_secs(4));
         // containerd makes a mount's source if it is missing.
-        fs::create_dir_all("/etc/sourcepin/etcd").unwrap();
+        fs::create_dir_all("/var/lib/sourcepin/copies/etc/kubernetes").unwrap();
         fs::remove_dir(pod).unwrap();
         assert_eq!(install.wait_exit().code(), Some(1));
         assert_eq!(node.state(), before);
@@ -148,6 +153,9 @@ fn uninstall_refuses_while_etcd_is_behind_a_peers_listener() {
         Command::new("chgrp").args(["65532", &format!("{PKI}/peer.key")]).run();
         chmod(&format!("{PKI}/peer.key"), 0o640);
         node.install("--no-wait").run();
+        let copy = format!("/var/lib/sourcepin/copies{PKI}");
+        assert_eq!(text(format!("{copy}/peer.key")), text(format!("{PKI}/peer.key")));
+        assert!(!Path::new(&format!("{copy}/ca.key")).exists());
 
         assert_refused(node, node.sourcepin("uninstall"), "`peers` listener");
         lab::write(CONFIG, config + "broken");

@@ -114,7 +114,7 @@ impl Node {
 
     /// All that `install` may touch: files, images, rules and routes.
     pub fn state(&self) -> String {
-        let files = "find /etc/kubernetes /etc/sourcepin -type f -exec sha256sum {} + -printf '%p %m %g\n' \
+        let files = "find /etc/kubernetes /etc/sourcepin /var/lib/sourcepin -name members.json -o -type f -exec sha256sum {} + -printf '%p %m %g\n' \
                      -o -print 2>/dev/null | sort";
         let files = Command::new("sh").args(["-c", files]).run();
         let routing = ["rule", "-6 rule", "-4 route show table all"].map(|what| self.host.ip(what));

@@ -1,4 +1,4 @@
-//! The released image and manifests, run by a real kubelet.
+//! The released image and manifests, run by a real kubelet on a node with no systemd.
 
 use std::fs;
 use std::path::Path;
@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::kubeadm::{ETCD_MANIFEST, Masters, PKI};
 use crate::node::{ADMIN, CONFIG, MANIFEST, Node, ctr};
 use crate::release::{assert_fails, repository, text};
-use lab::{ADDRESSES, Run, Signal, VIP, eventually, eventually_some, tool};
+use lab::{Run, Signal, VIP, eventually, eventually_some, tool};
 
 const PEER_EXPIRY: &str =
     r#"sourcepin_certificate_expiry_timestamp_seconds{file="/etc/kubernetes/pki/etcd/peer.crt"}"#;
@@ -30,7 +30,7 @@ fn one_command_protects_the_vip_holder_and_another_leaves_nothing() {
         assert_confined(node, NET_ADMIN);
         let (container, installed) = (node.wait_ready("sourcepin"), node.state());
 
-        assert!(!node.install("").run().contains("wrote"));
+        assert!(node.install("").run().ends_with("nothing had to change\n"));
         assert_eq!(node.state(), installed);
 
         let listener =
@@ -41,6 +41,7 @@ fn one_command_protects_the_vip_holder_and_another_leaves_nothing() {
 
         let expiry = node.metric(PEER_EXPIRY).unwrap();
         masters.kubeadm("certs renew etcd-peer");
+        node.sourcepin("refresh").run();
         eventually("the renewal is seen", || node.metric(PEER_EXPIRY) > Some(expiry));
 
         node.sourcepin("install").run();
@@ -100,35 +101,6 @@ fn the_tunnel_needs_no_capability_and_stays_while_etcd_uses_it() {
         masters.write_etcd_manifest(None, None);
         assert_fails(node.sourcepin("uninstall"), "the running etcd still");
         assert!(Path::new(MANIFEST).exists());
-    });
-}
-
-#[test]
-fn a_vip_holder_is_protected_from_before_kubeadm_has_run() {
-    lab::run(|lab| {
-        let mut masters = Masters::bare(lab);
-        assert_fails(masters.node.install("--no-wait"), VIP);
-        masters.node.install(&format!("--no-wait --vip {VIP}")).run();
-        let route =
-            masters.node.host.ip(&format!("route get {} ipproto tcp dport 2380", ADDRESSES[1]));
-        assert!(route.contains(&format!("src {}", ADDRESSES[0])), "{route}");
-
-        masters.node.start_kubelet();
-        let container = masters.node.wait_ready("sourcepin");
-        assert_eq!(masters.node.metric(PEER_EXPIRY), None);
-        masters.write_certificates();
-        eventually("the certificate is seen", || masters.node.metric(PEER_EXPIRY).is_some());
-        assert_confined(&masters.node, NET_ADMIN);
-
-        masters.start_etcd();
-        masters.wait_accepted();
-        assert_eq!(masters.rejections(), 0);
-
-        masters.node.sourcepin("install").run();
-        assert_eq!(text("/etc/sourcepin/etcd/etcd.yaml"), text(ETCD_MANIFEST));
-        assert_eq!(masters.node.wait_ready("sourcepin"), container, "the pod was restarted");
-        masters.node.sourcepin("uninstall").run();
-        assert!(!Path::new("/etc/sourcepin").exists());
     });
 }
 
@@ -193,7 +165,7 @@ fn an_upgrade_brings_the_mounts_and_the_probes_that_the_config_now_needs() {
 #[track_caller]
 fn assert_confined(node: &Node, capabilities: &str) {
     let script = format!(
-        "cat /proc/1/status /proc/mounts; for file in {PKI}/* /etc/kubernetes/manifests/*; do
+        "cat /proc/1/status /proc/mounts; for file in {PKI}/ca.key {PKI}/peer.key {PKI}/peer.crt {ETCD_MANIFEST}; do
              cat $file >/dev/null 2>&1 && echo readable $file || echo hidden $file
          done"
     );

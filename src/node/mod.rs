@@ -4,6 +4,7 @@ mod address;
 pub(crate) mod channel;
 mod choose;
 mod events;
+mod link;
 pub(crate) mod netlink;
 mod pins;
 mod route;

@@ -7,7 +7,7 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_REPLACE, Parseable};
 use netlink_packet_route::address::AddressMessage;
-use netlink_packet_route::link::{LinkFlags, LinkHeader, LinkMessage};
+use netlink_packet_route::link::LinkMessage;
 use netlink_packet_route::route::{
     RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteType,
 };
@@ -18,6 +18,7 @@ use nix::errno::Errno;
 
 use super::address::NodeAddress;
 use super::channel::{Channel, Consistency, unreadable};
+use super::link::Link;
 use super::route::{Family, Hop, Route, destination_in, ip};
 use super::rule::Rule;
 
@@ -68,14 +69,10 @@ impl Netlink {
         }
     }
 
-    /// Whether the device is up and has a carrier.
-    pub(crate) async fn is_running(&self, index: u32) -> io::Result<bool> {
+    pub(crate) async fn link(&self, index: u32) -> io::Result<Link> {
         let mut request = LinkMessage::default();
         request.header.index = index;
-        let read = |reply: &[u8]| {
-            Ok(LinkHeader::parse(reply).map_err(unreadable)?.flags.contains(LinkFlags::Running))
-        };
-        self.0.ask(&Request::GetLink(request), read).await
+        self.0.ask(&Request::GetLink(request), Link::from_message).await
     }
 
     /// Both families, in the kernel's order.
@@ -171,14 +168,6 @@ impl Netlink {
     /// The path that a dial would take without the pin, which applies to its ports only.
     pub(crate) async fn unpinned_path(&self, destination: IpAddr) -> io::Result<Path> {
         self.dial(destination, None).await
-    }
-
-    pub(crate) async fn usual_source(
-        &self,
-        destination: IpAddr,
-        device: Option<u32>,
-    ) -> io::Result<IpAddr> {
-        Ok(self.unpinned_path_by(destination, device).await?.source)
     }
 
     /// The look-up that picks an unpinned dial's source, by way of `device` where that is given.

@@ -50,8 +50,8 @@ impl<N: Names> Observed<'_, N> {
         let mut desired = Desired { choice, policies: Vec::new(), refusal: None };
         let Some(outbound) = self.config.outbound_in(Mode::Route) else { return desired };
         for pin in desired.pins().iter() {
-            match certify(self.config, pin, self.names).await {
-                Ok(()) => desired.policies.extend(self.policy(outbound, pin, &evidence).await),
+            match self.policy(outbound, pin, &evidence).await {
+                Ok(policy) => desired.policies.extend(policy),
                 Err(refusal) => desired.refusal = Some(refusal),
             }
         }
@@ -81,39 +81,45 @@ impl<N: Names> Observed<'_, N> {
         Evidence::gather(&self.config.etcd.settings, sans(self.config), self.names).await
     }
 
+    /// `None` if no device holds `pin`.
     async fn policy(
         &self,
         outbound: &Outbound,
         pin: IpAddr,
         evidence: &Evidence,
-    ) -> Option<Policy> {
+    ) -> Result<Option<Policy>, RouteError> {
+        certify(self.config, pin, self.names).await?;
+        let Some(holder) = self.holder(pin).await? else { return Ok(None) };
         let family = Family::of(pin);
         let usable = self.addresses.iter().filter(|own| family.has(own.address) && own.is_usable());
         let addresses: Vec<NodeAddress> = usable.cloned().collect();
         let (members, certified) =
             tokio::join!(self.remote_members(family), self.certified(&addresses, evidence));
-        Some(Policy {
-            pin: self.holder(pin).await?.clone(),
+        Ok(Some(Policy {
+            pin: holder.clone(),
             ports: outbound.peer_ports.iter().copied().collect(),
             destinations: outbound.destinations.clone(),
             vips: self.config.vips.clone(),
             addresses,
             certified,
             members,
-        })
+        }))
     }
 
     /// Of the devices that hold `pin`, one that is running, with the widest subnet. An address
     /// can be left on a NIC that has joined a bridge, and IPVS repeats it as a /32.
-    async fn holder(&self, pin: IpAddr) -> Option<&NodeAddress> {
-        let mut holders: Vec<_> = self.addresses.iter().filter(|own| own.can_bind(pin)).collect();
-        holders.sort_by_key(|own| own.prefix);
-        for holder in holders.iter().filter(|_| holders.len() > 1) {
-            if self.netlink.is_running(holder.index).await.unwrap_or(false) {
-                return Some(holder);
-            }
+    async fn holder(&self, pin: IpAddr) -> Result<Option<&NodeAddress>, RouteError> {
+        let mut holders = Vec::new();
+        for own in self.addresses.iter().filter(|own| own.can_bind(pin)) {
+            holders.push((own, self.netlink.link(own.index).await.unwrap_or_default()));
         }
-        holders.first().copied()
+        let best = holders
+            .into_iter()
+            .min_by_key(|(own, link)| (link.is_in_vrf, !link.is_running, own.prefix));
+        match best {
+            Some((own, link)) if link.is_in_vrf => Err(RouteError::InVrf { pin: own.clone() }),
+            best => Ok(best.map(|(own, _)| own)),
+        }
     }
 
     async fn remote_members(&self, family: Family) -> BTreeMap<IpAddr, SanCheck> {

@@ -4,7 +4,7 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 
 use super::marks::TABLES;
-use crate::node::NoChoice;
+use crate::node::{NoChoice, NodeAddress};
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum RouteError {
@@ -17,6 +17,11 @@ pub(crate) enum RouteError {
          installed: set `source` to one of those, or reissue the certificate"
     )]
     NotCertified { pin: IpAddr, sans: String },
+    #[error(
+        "{pin} is in a VRF, whose dials sourcepin cannot pin, so no route is installed: give the \
+         VIP a /32 prefix, or set `src` on the routes in the VRF's table"
+    )]
+    InVrf { pin: NodeAddress },
     #[error(
         "changing routes needs NET_ADMIN: run as root, and in a pod add NET_ADMIN to \
          securityContext.capabilities.add; or use `outbound: {{mode: tunnel}}`, which needs none"

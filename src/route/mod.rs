@@ -26,6 +26,5 @@ mod verify;
 pub(crate) use commands::{certify, choose_source, installed_pins, pin, unpin};
 pub(crate) use error::RouteError;
 pub(crate) use installed::Installed;
-#[allow(unused_imports)]
 pub(crate) use lock::is_kept;
 pub(crate) use reconciler::keep;

@@ -251,7 +251,7 @@ impl Tracker {
             warn!("{local} -> {peer} is bound to a VIP, and is destroyed when the VIP leaves");
         }
         let usual = if scope.is_pin(source) {
-            netlink.usual_source(peer, None).await.ok()
+            netlink.unpinned_path_by(peer, None).await.ok().map(|path| path.source)
         } else {
             Some(source)
         };

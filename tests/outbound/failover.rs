@@ -1,6 +1,6 @@
 //! keepalived moves the VIP under continuous writes, and etcd does not notice.
 
-use crate::rig::{Rig, shim};
+use crate::loaded_cluster::{LoadedCluster, start_sourcepin};
 use crate::writer::Writer;
 use lab::{ADDRESSES, Cluster, Signal, Sourcepin, Version, eventually};
 
@@ -26,12 +26,12 @@ fn fail_over(version: Version, count: usize) {
     lab::run(|lab| {
         let cluster = Cluster::new(lab, version);
         let start = |cluster: &Cluster| -> Vec<Sourcepin> {
-            cluster.members.iter().map(|member| shim(member, "route")).collect()
+            cluster.members.iter().map(|member| start_sourcepin(member, "route")).collect()
         };
         let mut shims = start(&cluster);
-        let mut rig = Rig::start(cluster);
-        let unharmed = rig.harm();
-        assert_eq!((unharmed.rejections, unharmed.failed_writes), (0, 0));
+        let mut loaded = LoadedCluster::start(cluster);
+        let before = loaded.disruptions();
+        assert_eq!((before.rejections, before.failed_writes), (0, 0));
 
         for round in 0..count {
             let (killed, frozen) = (round % 5 == 2, round % 5 == 4);
@@ -40,30 +40,31 @@ fn fail_over(version: Version, count: usize) {
             } else if frozen {
                 shims.iter().for_each(|shim| shim.signal(Signal::SIGSTOP));
             }
-            let holder = rig.holder;
-            let unpinned = rig.cluster.members[holder].host.ip("route get 192.168.9.1");
+            let holder = loaded.holder;
+            let unpinned = loaded.cluster.members[holder].host.ip("route get 192.168.9.1");
             assert!(unpinned.contains("src 192.168.9.153"), "the VIP would win: {unpinned}");
-            rig.force_redial(&[holder], true);
-            let sources = rig.peer_sources(holder);
+            loaded.force_redial(&[holder], true);
+            let sources = loaded.peer_sources(holder);
             assert!(sources.iter().all(|source| source == ADDRESSES[holder]), "{sources:?}");
 
-            rig.move_vip();
-            let so_far: Vec<u64> = rig.writers.iter().map(Writer::succeeded).collect();
+            loaded.move_vip();
+            let so_far: Vec<u64> = loaded.writers.iter().map(Writer::succeeded).collect();
             eventually("every member goes on writing", || {
-                rig.writers
+                loaded
+                    .writers
                     .iter()
                     .zip(&so_far)
                     .all(|(writer, so_far)| writer.succeeded() > so_far + 10)
             });
-            assert_eq!(rig.harm(), unharmed, "after failover {round}");
+            assert_eq!(loaded.disruptions(), before, "after failover {round}");
             if killed {
-                shims = start(&rig.cluster);
+                shims = start(&loaded.cluster);
             } else {
                 shims.iter().for_each(|shim| shim.signal(Signal::SIGCONT));
             }
             shims.iter().for_each(Sourcepin::wait_ready);
         }
-        let writes: u64 = rig.writers.iter().map(Writer::succeeded).sum();
-        println!("etcd {version}: {count} failovers, {writes} writes, {:?}", rig.harm());
+        let writes: u64 = loaded.writers.iter().map(Writer::succeeded).sum();
+        println!("etcd {version}: {count} failovers, {writes} writes, {:?}", loaded.disruptions());
     });
 }

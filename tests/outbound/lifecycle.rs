@@ -4,8 +4,8 @@ use crate::support::*;
 use lab::{Host, Run, Signal, Sourcepin, binary, eventually};
 
 #[track_caller]
-fn assert_sources(node: &Host, expected: fn(Side) -> &'static str) {
-    SIDES.into_iter().for_each(|side| assert_eq!(source(node, side.peer), expected(side)));
+fn assert_sources(node: &Host, expected: fn(FamilyAddresses) -> &'static str) {
+    FAMILIES.into_iter().for_each(|family| assert_eq!(source(node, family.peer), expected(family)));
 }
 
 #[test]
@@ -19,7 +19,7 @@ fn the_route_outlives_the_process_and_a_restart_adopts_it() {
         for signal in [Signal::SIGTERM, Signal::SIGKILL] {
             shim.signal(signal);
             shim.wait_exit();
-            assert_sources(&node, |side| side.pin);
+            assert_sources(&node, |family| family.pin);
             shim = Sourcepin::start(&node, &config);
             assert_eq!(routing(&node), pinned);
         }
@@ -40,11 +40,11 @@ fn pin_installs_once_and_unpin_leaves_the_node_as_it_was() {
             "rule add pref 60 fwmark 2 lookup 9 proto 238; route add 10.0.0.0/8 dev eth0 proto 238",
         );
         let (before, config) = (routing(&node), dual_config(&node, ""));
-        assert_sources(&node, |side| side.vip);
+        assert_sources(&node, |family| family.vip);
 
         let first = Sourcepin::once(&node, "pin", &config);
         assert!(first.success() && first.stdout.contains(V4.pin), "{first:?}");
-        assert_sources(&node, |side| side.pin);
+        assert_sources(&node, |family| family.pin);
         let pinned = routing(&node);
         assert!(Sourcepin::once(&node, "pin", &config).stdout.contains("nothing had to change"));
         assert_eq!(routing(&node), pinned);
@@ -52,7 +52,7 @@ fn pin_installs_once_and_unpin_leaves_the_node_as_it_was() {
         let broken = Sourcepin::once(&node, "unpin", "not: [a config");
         assert!(broken.success(), "{broken:?}");
         assert_eq!(routing(&node), before);
-        assert_sources(&node, |side| side.vip);
+        assert_sources(&node, |family| family.vip);
         let again = unpin(&node);
         assert!(again.success() && again.stdout.contains("nothing"), "{again:?}");
     });
@@ -94,7 +94,7 @@ fn a_process_with_no_outbound_leaves_the_route_of_pin_alone() {
         assert!(Sourcepin::once(&node, "pin", &config).success());
         let off = config.replace("outbound:\n", "");
         let _shim = Sourcepin::start(&node, &off);
-        assert_sources(&node, |side| side.pin);
+        assert_sources(&node, |family| family.pin);
         let refused = Sourcepin::once(&node, "pin", &off);
         assert!(refused.code == Some(2) && refused.stderr.contains("`route` mode"), "{refused:?}");
     });

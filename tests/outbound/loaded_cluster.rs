@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::writer::{Client, Writer};
 use lab::{Cluster, Host, Member, Process, Run, Sourcepin, VIP, eventually, eventually_some};
 
-pub struct Rig {
+pub struct LoadedCluster {
     pub cluster: Cluster,
     pub writers: Vec<Writer>,
     /// The member that has the VIP.
@@ -15,7 +15,7 @@ pub struct Rig {
 
 /// What has gone wrong so far.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Harm {
+pub struct Disruptions {
     pub rejections: usize,
     /// Raft's term, which every election raises.
     pub term: u64,
@@ -23,7 +23,7 @@ pub struct Harm {
 }
 
 /// sourcepin beside `member`, with `outbound` in this mode.
-pub fn shim(member: &Member, mode: &str) -> Sourcepin {
+pub fn start_sourcepin(member: &Member, mode: &str) -> Sourcepin {
     let rest = format!("vips: [{VIP}]\noutbound: {{mode: {mode}}}\nadmin:\n");
     Sourcepin::start(&member.host, &format!("version: 1\n{}{rest}", member.settings()))
 }
@@ -39,16 +39,16 @@ pub fn san_rejections(member: &Member) -> usize {
     member.rejections().iter().filter(is_san).count()
 }
 
-impl Rig {
+impl LoadedCluster {
     /// Starts etcd first, then gives the VIP to the first member.
     pub fn start(mut cluster: Cluster) -> Self {
         cluster.start();
         let hosts = cluster.members.iter().map(|member| &member.host);
         let _keepaliveds = hosts.enumerate().map(|(at, host)| keepalived(host, at != 0)).collect();
         let writers = cluster.members.iter().map(Writer::start).collect();
-        let rig = Self { cluster, writers, holder: 0, _keepaliveds };
-        rig.wait_for_holder();
-        rig
+        let loaded = Self { cluster, writers, holder: 0, _keepaliveds };
+        loaded.wait_for_holder();
+        loaded
     }
 
     /// Makes these members dial their peers afresh, as a restart or a network blip would. Without
@@ -91,9 +91,9 @@ impl Rig {
         locals.map(|(address, _port)| address.to_owned()).collect()
     }
 
-    pub fn harm(&self) -> Harm {
+    pub fn disruptions(&self) -> Disruptions {
         let members = &self.cluster.members;
-        Harm {
+        Disruptions {
             rejections: members.iter().map(san_rejections).sum(),
             term: members.iter().map(term).max().unwrap(),
             failed_writes: self.writers.iter().map(Writer::failed).sum(),

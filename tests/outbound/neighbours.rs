@@ -52,7 +52,7 @@ fn local_destinations_keep_their_source_wherever_the_local_rule_is() {
     lab::run(|lab| {
         let (node, _peer) = holder_and_peer(lab);
         // As Cilium moves it.
-        for Side { flag, .. } in SIDES {
+        for FamilyAddresses { flag, .. } in FAMILIES {
             ip(&node, &format!("{flag} rule add pref 100 lookup local; {flag} rule del pref 0"));
         }
         let node = peer(node);
@@ -75,7 +75,7 @@ fn a_peer_that_is_routed_by_anothers_table_is_pinned_and_still_routed_by_it() {
         ip(&node, "route add default via 192.168.0.1 src 192.168.9.153 table 51820");
         ip(&node, "route add default via fd00:9::1 table 51820");
         ip(&node, "route add default via 192.168.0.99; route add default via fd00:9::99");
-        for Side { flag, .. } in SIDES {
+        for FamilyAddresses { flag, .. } in FAMILIES {
             node.ip(&format!("{flag} rule add not fwmark 51820 lookup 51820"));
             node.ip(&format!("{flag} rule add lookup main suppress_prefixlength 0"));
         }
@@ -98,16 +98,16 @@ fn a_socket_that_is_bound_by_its_owner_keeps_its_source_and_its_table() {
             &node,
             "route add default via 192.168.0.1 table 7; route add default via fd00:9::1 table 7",
         );
-        for Side { flag, vip, .. } in SIDES {
+        for FamilyAddresses { flag, vip, .. } in FAMILIES {
             // The first one puts sourcepin's rule ahead of the second.
             node.ip(&format!("{flag} rule add pref 5270 lookup 52"));
             node.ip(&format!("{flag} rule add pref 9000 from {vip} lookup 7"));
         }
         let _shim = Sourcepin::start(&node, &dual_config(&node, ""));
-        for (side, to) in SIDES.into_iter().zip(FAR) {
-            let stream = node.connect_from(side.vip, to).unwrap();
-            assert_eq!(BufReader::new(stream).lines().next().unwrap().unwrap(), side.vip);
-            assert_eq!(source(&node, side.peer), side.pin);
+        for (family, to) in FAMILIES.into_iter().zip(FAR) {
+            let stream = node.connect_from(family.vip, to).unwrap();
+            assert_eq!(BufReader::new(stream).lines().next().unwrap().unwrap(), family.vip);
+            assert_eq!(source(&node, family.peer), family.pin);
         }
     });
 }
@@ -129,7 +129,7 @@ fn an_ipv6_route_for_one_source_still_takes_that_source() {
 fn a_table_that_is_in_use_is_not_taken_and_one_that_comes_into_use_is_left() {
     lab::run(|lab| {
         let (node, _peer) = holder_and_peer(lab);
-        for Side { flag, .. } in SIDES {
+        for FamilyAddresses { flag, .. } in FAMILIES {
             node.ip(&format!("{flag} route add blackhole default table 2380"));
             node.ip(&format!("{flag} rule add pref 32765 fwmark 7 lookup 2381"));
         }
@@ -142,7 +142,7 @@ fn a_table_that_is_in_use_is_not_taken_and_one_that_comes_into_use_is_left() {
             "route add 10.1.0.0/16 dev eth0 table 2382; route add fd01::/64 dev eth0 table 2382",
         );
         eventually("the pin moves to another table", || all_in(" 2383 "));
-        SIDES.iter().for_each(|side| assert_eq!(source(&node, side.peer), side.pin));
+        FAMILIES.iter().for_each(|family| assert_eq!(source(&node, family.peer), family.pin));
         drop(shim);
         assert!(unpin(&node).success());
         let left = routing(&node);

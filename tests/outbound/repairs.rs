@@ -31,26 +31,26 @@ fn a_deleted_rule_or_route_and_a_link_bounce_are_repaired() {
         let (node, _peer) = holder_and_peer(lab);
         let shim = Sourcepin::start(&node, &dual_config(&node, ""));
         let pinned = marked(&node);
-        for side in SIDES {
+        for family in FAMILIES {
             for fault in ["rule del lookup 2380", "route flush table 2380", "bounce"] {
                 shim.signal(Signal::SIGSTOP);
                 if fault == "bounce" {
                     bounce(&node, "eth0");
                 } else {
-                    ip(&node, &format!("{} {fault}", side.flag));
+                    ip(&node, &format!("{} {fault}", family.flag));
                 }
                 // A bounce may reorder the IPv6 addresses, and so which of them wins.
-                if fault == "bounce" && side.flag == "-6" {
+                if fault == "bounce" && family.flag == "-6" {
                     ip(
                         &node,
                         &format!(
                             "address del {0} dev eth0; address add {0} dev eth0",
-                            side.vip_net
+                            family.vip_net
                         ),
                     );
                 }
-                wait_source(&node, side.peer, side.vip);
-                wait_repaired(&shim, side.peer, side.pin);
+                wait_source(&node, family.peer, family.vip);
+                wait_repaired(&shim, family.peer, family.pin);
                 eventually("all is as it was", || marked(&node) == pinned);
             }
         }
@@ -81,24 +81,24 @@ fn a_changed_gateway_is_followed() {
 
 #[test]
 fn an_address_that_comes_late_is_pinned_and_one_that_goes_takes_the_route_along() {
-    for side in SIDES {
+    for family in FAMILIES {
         lab::run(|lab| {
             // Another address in the subnet keeps the device's routes alive.
             let (node, _peer) =
-                node_and_peer(lab, &[side.vip_net, "fd00:9::1:1/64 preferred_lft 0"]);
-            let shim = Sourcepin::spawn(&node, &config(&node, &[side.pin], ""));
-            wait_unready(&shim, &format!("names {}, which this node does not have", side.pin));
+                node_and_peer(lab, &[family.vip_net, "fd00:9::1:1/64 preferred_lft 0"]);
+            let shim = Sourcepin::spawn(&node, &config(&node, &[family.pin], ""));
+            wait_unready(&shim, &format!("names {}, which this node does not have", family.pin));
             assert_eq!(marked(&node), [""; 0]);
 
-            node.ip(&format!("address add {} dev eth0", side.pin_net));
+            node.ip(&format!("address add {} dev eth0", family.pin_net));
             within(PROMPTLY, "the route appears", || (marked(&node).len() >= 2).then_some(()));
             shim.wait_ready();
-            assert_eq!(source(&node, side.peer), side.pin);
+            assert_eq!(source(&node, family.peer), family.pin);
 
-            node.ip(&format!("address del {} dev eth0", side.pin_net));
+            node.ip(&format!("address del {} dev eth0", family.pin_net));
             within(PROMPTLY, "the route goes", || marked(&node).is_empty().then_some(()));
-            wait_unready(&shim, side.vip);
-            assert_eq!(source(&node, side.peer), side.vip);
+            wait_unready(&shim, family.vip);
+            assert_eq!(source(&node, family.peer), family.vip);
         });
     }
 }
@@ -126,13 +126,15 @@ fn no_dial_falls_into_a_gap_while_rules_and_routes_are_replaced() {
         thread::scope(|scope| {
             let dialler = scope.spawn(|| {
                 while !done.load(Relaxed) {
-                    SIDES.iter().for_each(|side| assert_eq!(source(&node, side.peer), side.pin));
+                    FAMILIES
+                        .iter()
+                        .for_each(|family| assert_eq!(source(&node, family.peer), family.pin));
                 }
             });
             // Each of these leaves the old pin working, and makes sourcepin build a new one.
             let changes = scope.spawn(|| {
                 for step in 0..3 {
-                    for Side { flag, .. } in SIDES {
+                    for FamilyAddresses { flag, .. } in FAMILIES {
                         node.ip(&format!("{flag} rule add pref {} lookup 7", 900 - step * 100));
                         node.ip(&format!("{flag} rule add fwmark 1 lookup {}", 2380 + step));
                     }

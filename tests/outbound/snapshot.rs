@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::rig::{san_rejections, shim, use_tunnel};
+use crate::loaded_cluster::{san_rejections, start_sourcepin, use_tunnel};
 use crate::writer::Client;
 use lab::{Cluster, Member, Run, Version, check, eventually, eventually_some};
 
@@ -48,7 +48,7 @@ fn a_leader_with_the_vip_sends_a_snapshot_by_the_route() {
         });
         assert!(!has_the_write(&cluster.members[2]));
 
-        let _shim = shim(&cluster.members[leader], "route");
+        let _shim = start_sourcepin(&cluster.members[leader], "route");
         wait_for_snapshot(&cluster, leader);
     });
 }
@@ -58,7 +58,8 @@ fn a_leader_with_the_vip_sends_a_snapshot_through_the_tunnel() {
     lab::run(|lab| {
         let mut cluster = Cluster::new(lab, Version::V3_5);
         cluster.members.iter_mut().for_each(use_tunnel);
-        let shims: Vec<_> = cluster.members.iter().map(|member| shim(member, "tunnel")).collect();
+        let shims: Vec<_> =
+            cluster.members.iter().map(|member| start_sourcepin(member, "tunnel")).collect();
         let leader = leave_one_behind(&mut cluster);
         cluster.members[2].start();
         wait_for_snapshot(&cluster, leader);

@@ -20,22 +20,22 @@ fn a_pinned_connection_is_recorded_with_what_its_source_would_have_been() {
         let (node, _peer) = holder_and_peer(lab);
         let shim = Sourcepin::start(&node, &dual_config(&node, ""));
         let _other_port = dial(&node, "192.168.9.152:2379").unwrap();
-        for side in SIDES {
-            let (mut stream, _) = dial(&node, side.peer).unwrap();
+        for family in FAMILIES {
+            let (mut stream, _) = dial(&node, family.peer).unwrap();
             stream.write_all(&[0; 1000]).unwrap();
             let local = stream.local_addr().unwrap();
             let open = shim.record_of("open", local);
             assert_fields(
                 &open,
-                json!({"path": "route", "source": local, "upstream": side.peer, "from_vip": false, "tls": null}),
+                json!({"path": "route", "source": local, "upstream": family.peer, "from_vip": false, "tls": null}),
             );
             assert_fields(
                 check(&open, "source_san"),
-                json!({"verdict": "pass", "basis": "predicted", "subject": side.pin}),
+                json!({"verdict": "pass", "basis": "predicted", "subject": family.pin}),
             );
             assert_fields(
                 check(&open, "original_source_san"),
-                json!({"verdict": "fail", "subject": side.vip}),
+                json!({"verdict": "fail", "subject": family.vip}),
             );
 
             eventually("the bytes are counted", || {
@@ -45,7 +45,7 @@ fn a_pinned_connection_is_recorded_with_what_its_source_would_have_been() {
             let close = shim.record_of("close", local);
             assert_fields(&close, json!({"outcome": "ended", "bytes_up": 1000}));
             // The peer sent the address and a newline. The kernel may have counted its FIN too.
-            let beyond = close["bytes_down"].as_u64().unwrap() as usize - (side.pin.len() + 1);
+            let beyond = close["bytes_down"].as_u64().unwrap() as usize - (family.pin.len() + 1);
             assert!(beyond <= 1, "{close}");
         }
         assert_eq!(shim.records().len(), 4);
@@ -56,18 +56,18 @@ fn a_pinned_connection_is_recorded_with_what_its_source_would_have_been() {
 fn a_socket_on_a_vip_is_recorded_and_destroyed_when_the_vip_leaves() {
     lab::run(|lab| {
         let (node, _peer) = holder_and_peer(lab);
-        let on_vip = SIDES.map(|side| dial(&node, side.peer).unwrap().0);
+        let on_vip = FAMILIES.map(|family| dial(&node, family.peer).unwrap().0);
         let (other_port, _) = dial(&node, "192.168.9.152:2379").unwrap();
         let shim = Sourcepin::start(&node, &dual_config(&node, ""));
         let (pinned, _) = dial(&node, V4.peer).unwrap();
-        for (side, mut stream) in SIDES.into_iter().zip(on_vip) {
+        for (family, mut stream) in FAMILIES.into_iter().zip(on_vip) {
             let local = stream.local_addr().unwrap();
             let open = shim.record_of("open", local);
             assert_eq!(open["from_vip"], true);
             assert_eq!(check(&open, "source_san")["verdict"], "fail");
             assert!(is_alive(&stream), "it works for as long as the VIP stays");
 
-            node.ip(&format!("address del {} dev eth0", side.vip_net));
+            node.ip(&format!("address del {} dev eth0", family.vip_net));
             assert_eq!(stream.read(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionAborted);
             assert_eq!(shim.record_of("close", local)["outcome"], "client_reset");
         }

@@ -11,7 +11,7 @@ use lab::{VIP, eventually};
 
 /// The VIP cluster's holder and one of its peers, in one family.
 #[derive(Clone, Copy)]
-pub struct Side {
+pub struct FamilyAddresses {
     pub pin: &'static str,
     pub vip: &'static str,
     /// The peer's port 2380.
@@ -23,7 +23,7 @@ pub struct Side {
     pub vip_net: &'static str,
 }
 
-pub const V4: Side = Side {
+pub const V4: FamilyAddresses = FamilyAddresses {
     pin: "192.168.9.150",
     vip: VIP,
     peer: "192.168.9.152:2380",
@@ -31,7 +31,7 @@ pub const V4: Side = Side {
     pin_net: "192.168.9.150/16",
     vip_net: "192.168.9.153/22",
 };
-pub const V6: Side = Side {
+pub const V6: FamilyAddresses = FamilyAddresses {
     pin: "fd00:9::150",
     vip: "fd00:9::153",
     peer: "[fd00:9::152]:2380",
@@ -39,7 +39,7 @@ pub const V6: Side = Side {
     pin_net: "fd00:9::150/64",
     vip_net: "fd00:9::153/128",
 };
-pub const SIDES: [Side; 2] = [V4, V6];
+pub const FAMILIES: [FamilyAddresses; 2] = [V4, V6];
 
 /// A dual-stack node that holds both VIPs, and so dials its peer from them.
 pub fn holder_and_peer(lab: &Lab) -> (Host, Host) {
@@ -209,7 +209,7 @@ pub fn assert_cured(node: &Host, config: &str, cases: &[(&str, &str, &str)]) -> 
 
 /// The cases of [`holder_and_peer`].
 pub fn vip_cases() -> [(&'static str, &'static str, &'static str); 2] {
-    SIDES.map(|side| (side.peer, side.vip, side.pin))
+    FAMILIES.map(|family| (family.peer, family.vip, family.pin))
 }
 
 /// Runs `ip` commands that are separated by semicolons.

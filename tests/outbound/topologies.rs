@@ -28,8 +28,8 @@ fn both_families_are_pinned_and_other_ports_are_not() {
     lab::run(|lab| {
         let (node, _peer) = holder_and_peer(lab);
         let _shim = assert_cured(&node, &dual_config(&node, ""), &vip_cases());
-        for side in SIDES {
-            assert_eq!(source(&node, &side.peer.replace(":2380", ":2379")), side.vip);
+        for family in FAMILIES {
+            assert_eq!(source(&node, &family.peer.replace(":2380", ":2379")), family.vip);
         }
     });
 }

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::rig::{san_rejections, use_tunnel};
+use crate::loaded_cluster::{san_rejections, use_tunnel};
 use crate::support::*;
 use lab::{Cluster, Host, Run, Signal, Sourcepin, TlsClient, Version};
 use lab::{Process, address, assert_fields, check};
@@ -42,10 +42,10 @@ fn dials_are_pinned_in_both_families_with_no_privilege_and_no_route() {
         let before = routing(&node);
         let shim = Sourcepin::spawn_with(&node, unprivileged(&node), &dual_config(&node, TUNNEL));
         shim.wait_ready();
-        for side in SIDES {
-            assert_eq!(source(&node, side.peer), side.vip);
-            let (mut stream, seen) = tunnelled(&node, side.peer);
-            assert_eq!(seen, side.pin);
+        for family in FAMILIES {
+            assert_eq!(source(&node, family.peer), family.vip);
+            let (mut stream, seen) = tunnelled(&node, family.peer);
+            assert_eq!(seen, family.pin);
 
             stream.write_all(b"hello").unwrap();
             let client = stream.local_addr().unwrap();
@@ -53,13 +53,13 @@ fn dials_are_pinned_in_both_families_with_no_privilege_and_no_route() {
             let close = shim.record_of("close", client);
             assert_fields(
                 &close,
-                json!({"path": "tunnel", "upstream": side.peer, "outcome": "closed", "bytes_up": 5}),
+                json!({"path": "tunnel", "upstream": family.peer, "outcome": "closed", "bytes_up": 5}),
             );
-            assert_eq!(address(&close, "source"), side.pin);
+            assert_eq!(address(&close, "source"), family.pin);
             assert_eq!(check(&close, "source_san")["verdict"], "pass");
             assert_fields(
                 check(&close, "original_source_san"),
-                json!({"verdict": "fail", "subject": side.vip}),
+                json!({"verdict": "fail", "subject": family.vip}),
             );
         }
         assert_eq!(routing(&node), before);

@@ -4,7 +4,7 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use crate::rig::{Rig, shim, use_tunnel};
+use crate::loaded_cluster::{LoadedCluster, start_sourcepin, use_tunnel};
 use crate::writer::Writer;
 use lab::{CertSpec, Cluster, Sourcepin, VIP, Version};
 
@@ -16,7 +16,7 @@ const WATCH: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Arrangement {
-    NoShim,
+    NothingDone,
     VipInSans,
     SkipVerification,
     Snat,
@@ -37,7 +37,7 @@ macro_rules! rows {
 }
 
 rows! {
-    no_shim: NoShim,
+    nothing_done: NothingDone,
     vip_in_sans: VipInSans,
     skip_verification: SkipVerification,
     snat: Snat,
@@ -48,7 +48,7 @@ rows! {
 impl Arrangement {
     fn title(self) -> &'static str {
         match self {
-            Self::NoShim => "Nothing done",
+            Self::NothingDone => "Nothing done",
             Self::VipInSans => "The VIP added to the SANs",
             Self::SkipVerification => "`--peer-skip-client-san-verification`",
             Self::Snat => "SNAT to the node's address",
@@ -62,7 +62,7 @@ impl Arrangement {
         for member in &mut cluster.members {
             let (name, address) = (member.host.name.clone(), member.address.clone());
             match self {
-                Self::NoShim => {}
+                Self::NothingDone => {}
                 Self::VipInSans => {
                     let spec =
                         CertSpec::new(&name, &[&name, "localhost", &address, "127.0.0.1", VIP]);
@@ -82,9 +82,9 @@ impl Arrangement {
                 )),
                 Self::Tunnel => {
                     use_tunnel(member);
-                    shims.push(shim(member, "tunnel"));
+                    shims.push(start_sourcepin(member, "tunnel"));
                 }
-                Self::Route => shims.push(shim(member, "route")),
+                Self::Route => shims.push(start_sourcepin(member, "route")),
             }
         }
         shims
@@ -94,26 +94,30 @@ impl Arrangement {
 fn measure(mut cluster: Cluster, arrangement: Arrangement) {
     let version = cluster.members[0].version;
     let _shims = arrangement.set_up(&mut cluster);
-    let mut rig = Rig::start(cluster);
+    let mut loaded = LoadedCluster::start(cluster);
     let (mut as_leader, mut rejected, mut elected, mut failed, mut stuck) = (0, 0, 0, 0, 0);
     for _ in 0..FAILOVERS {
-        let rejections = rig.harm().rejections;
+        let rejections = loaded.disruptions().rejections;
         // Everyone redials, which also heals whatever the last failover stranded.
-        rig.force_redial(&[0, 1, 2], arrangement != Arrangement::NoShim);
+        loaded.force_redial(&[0, 1, 2], arrangement != Arrangement::NothingDone);
         sleep(HOLD);
-        as_leader += usize::from(rig.cluster.leader() == Some(rig.holder));
-        let before = rig.harm();
-        rig.move_vip();
+        as_leader += usize::from(loaded.cluster.leader() == Some(loaded.holder));
+        let before = loaded.disruptions();
+        loaded.move_vip();
         sleep(WATCH);
-        let after = rig.harm();
+        let after = loaded.disruptions();
         rejected += usize::from(after.rejections > rejections);
         elected += usize::from(after.term > before.term);
         failed += usize::from(after.failed_writes > before.failed_writes);
-        stuck += usize::from(rig.writers.iter().any(Writer::is_failing));
+        stuck += usize::from(loaded.writers.iter().any(Writer::is_failing));
     }
     let (order, title) = (arrangement as u8, arrangement.title());
     println!(
         "row {order}| {title} | {version} | {as_leader} | {rejected} | {elected} | {failed} | {stuck} |"
     );
-    assert_eq!(rejected > 0, arrangement == Arrangement::NoShim, "the arrangement is in force");
+    assert_eq!(
+        rejected > 0,
+        arrangement == Arrangement::NothingDone,
+        "the arrangement is in force"
+    );
 }

@@ -18,27 +18,27 @@ const TUNNELLED: usize = 2;
 pub const RESTARTED: usize = 1;
 pub const LONG_LIVED: [usize; 2] = [0, TUNNELLED];
 
-pub struct Site {
+pub struct Deployment {
     pub cluster: Cluster,
     pub shims: Vec<Sourcepin>,
     pub clients: Host,
     pub vip_holder: usize,
 }
 
-impl Site {
+impl Deployment {
     pub fn start(lab: &Lab) -> Self {
         let mut cluster = Cluster::with_vip(lab, Version::V3_5);
         cluster.set_founders(..);
         cluster.members[TUNNELLED].env("HTTPS_PROXY", "http://127.0.0.1:2390");
         let clients = lab.host("clients", &["192.168.9.10/16"]);
-        let mut site = Self { cluster, shims: Vec::new(), clients, vip_holder: 0 };
+        let mut deployment = Self { cluster, shims: Vec::new(), clients, vip_holder: 0 };
         for index in 0..3 {
-            site.issue_front_certificate(index);
-            site.shims.push(site.spawn_shim(index));
-            site.shims[index].wait_ready();
+            deployment.issue_front_certificate(index);
+            deployment.shims.push(deployment.spawn_shim(index));
+            deployment.shims[index].wait_ready();
         }
-        site.cluster.start();
-        site
+        deployment.cluster.start();
+        deployment
     }
 
     pub fn issue_front_certificate(&self, index: usize) {

@@ -1,4 +1,4 @@
-//! Each fault strikes one member, lasts a few seconds, and is then undone.
+//! Each fault is injected on one member, lasts a few seconds, and is then undone.
 
 use std::io::Write;
 use std::thread::sleep;
@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use crate::site::{PASSTHROUGH_PORT, RESTARTED, Site, TERMINATE_PORT};
+use crate::deployment::{Deployment, PASSTHROUGH_PORT, RESTARTED, TERMINATE_PORT};
 use lab::{ADDRESSES, Run, Signal, eventually};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -55,26 +55,28 @@ impl Fault {
         std::iter::repeat_with(round).flatten()
     }
 
-    /// Returns the member that it struck.
-    pub fn strike(self, site: &mut Site, rng: &mut Rng) -> usize {
-        let victim = match self {
+    /// Returns the member that it chose.
+    pub fn inject(self, deployment: &mut Deployment, rng: &mut Rng) -> usize {
+        let target = match self {
             SourcepinKilled | SourcepinStopped => RESTARTED,
             // These take the route away for a moment, in which a holder of the VIP would dial from it.
-            VipMoved | AddressRemoved | LinkBounced => (site.vip_holder + rng.usize(1..3)) % 3,
+            VipMoved | AddressRemoved | LinkBounced => {
+                (deployment.vip_holder + rng.usize(1..3)) % 3
+            }
             _ => rng.usize(..3),
         };
         let lasts = Duration::from_millis(rng.u64(500..6000));
-        let host = site.cluster.members[victim].host.clone();
+        let host = deployment.cluster.members[target].host.clone();
         let destroy_sockets = |filter: &str| host.tool("ss").args(["-tK", filter]).run();
         match self {
             EtcdKilled => {
-                site.cluster.members[victim].stop();
+                deployment.cluster.members[target].stop();
                 sleep(lasts);
-                site.cluster.members[victim].start();
+                deployment.cluster.members[target].start();
             }
             EtcdFrozen | SourcepinFrozen => {
-                let etcd = site.cluster.members[victim].process();
-                let process = if self == EtcdFrozen { etcd } else { &site.shims[victim] };
+                let etcd = deployment.cluster.members[target].process();
+                let process = if self == EtcdFrozen { etcd } else { &deployment.shims[target] };
                 process.signal(Signal::SIGSTOP);
                 sleep(lasts);
                 process.signal(Signal::SIGCONT);
@@ -85,16 +87,16 @@ impl Fault {
                 host.nft("delete table inet cut");
             }
             VipMoved => {
-                site.cluster.remove_vip(site.vip_holder);
-                site.cluster.add_vip(victim);
-                site.vip_holder = victim;
+                deployment.cluster.remove_vip(deployment.vip_holder);
+                deployment.cluster.add_vip(target);
+                deployment.vip_holder = target;
                 // Only a fresh dial could pick the VIP as its source.
                 destroy_sockets("dport = :2380");
             }
             AddressRemoved => {
-                host.ip(&format!("address del {}/16 dev eth0", ADDRESSES[victim]));
+                host.ip(&format!("address del {}/16 dev eth0", ADDRESSES[target]));
                 sleep(lasts);
-                host.ip(&format!("address add {}/16 metric 100 dev eth0", ADDRESSES[victim]));
+                host.ip(&format!("address add {}/16 metric 100 dev eth0", ADDRESSES[target]));
             }
             LinkBounced => {
                 host.ip("link set eth0 down");
@@ -102,21 +104,27 @@ impl Fault {
                 host.ip("link set eth0 up");
             }
             SocketsDestroyed => drop(destroy_sockets("dport = :2379 or dport = :2380")),
-            Reload => reload(site, victim, "success", |site| {
-                site.shims[victim].rewrite(&site.config(victim, rng.usize(5_000..10_000)));
+            Reload => reload(deployment, target, "success", |deployment| {
+                deployment.shims[target]
+                    .rewrite(&deployment.config(target, rng.usize(5_000..10_000)));
             }),
             BadConfig => {
-                reload(site, victim, "failure", |site| site.shims[victim].rewrite("listeners: ["));
+                reload(deployment, target, "failure", |deployment| {
+                    deployment.shims[target].rewrite("listeners: [")
+                });
                 sleep(lasts);
-                site.shims[victim].rewrite(&site.config(victim, 10_000));
+                deployment.shims[target].rewrite(&deployment.config(target, 10_000));
             }
             CertificateRotated => {
-                reload(site, victim, "success", |site| site.issue_front_certificate(victim));
+                reload(deployment, target, "success", |deployment| {
+                    deployment.issue_front_certificate(target)
+                });
             }
             UnfinishedOpenings => {
-                let hello = site.tls().hello(ADDRESSES[victim]);
+                let hello = deployment.tls().hello(ADDRESSES[target]);
                 let open = |port| {
-                    let mut tcp = site.clients.connect(&format!("{}:{port}", ADDRESSES[victim]))?;
+                    let mut tcp =
+                        deployment.clients.connect(&format!("{}:{port}", ADDRESSES[target]))?;
                     tcp.write_all(&hello[..rng.usize(..hello.len())]).map(|()| tcp)
                 };
                 let _held: Vec<_> =
@@ -124,7 +132,7 @@ impl Fault {
                 sleep(lasts);
             }
             SourcepinKilled | SourcepinStopped => {
-                let shim = &mut site.shims[victim];
+                let shim = &mut deployment.shims[target];
                 shim.signal(if self == SourcepinKilled {
                     Signal::SIGKILL
                 } else {
@@ -132,18 +140,19 @@ impl Fault {
                 });
                 assert_eq!(shim.wait_exit().success(), self == SourcepinStopped);
                 sleep(lasts);
-                site.shims[victim] = site.spawn_shim(victim);
+                deployment.shims[target] = deployment.spawn_shim(target);
             }
         }
-        victim
+        target
     }
 }
 
 /// Makes a change to files, and waits until sourcepin has noticed it by itself.
-fn reload(site: &Site, victim: usize, result: &str, change: impl FnOnce(&Site)) {
-    let count =
-        || site.shims[victim].metric(&format!("sourcepin_reloads_total{{result=\"{result}\"}}"));
+fn reload(deployment: &Deployment, target: usize, result: &str, change: impl FnOnce(&Deployment)) {
+    let count = || {
+        deployment.shims[target].metric(&format!("sourcepin_reloads_total{{result=\"{result}\"}}"))
+    };
     let before = count();
-    change(site);
+    change(deployment);
     eventually(&format!("a reload ends in {result}"), || count() > before);
 }

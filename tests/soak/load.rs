@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use crate::deployment::{Deployment, PASSTHROUGH_PORT, TERMINATE_PORT};
 use crate::gateway::{Gateway, Key};
-use crate::site::{PASSTHROUGH_PORT, Site, TERMINATE_PORT};
 use lab::{ADDRESSES, TlsClient, eventually};
 
 const PAUSE: Duration = Duration::from_millis(150);
@@ -40,15 +40,17 @@ struct Writer {
 }
 
 impl Load {
-    pub fn start(site: &Site) -> Self {
+    pub fn start(deployment: &Deployment) -> Self {
         let shared = Arc::new(Shared::default());
         let mut writers = Vec::new();
         for address in ADDRESSES {
             for port in [PASSTHROUGH_PORT, TERMINATE_PORT] {
                 let endpoint = SocketAddr::new(address.parse().unwrap(), port);
                 let last_acknowledged = Arc::new(AtomicU64::new(0));
-                let (shared, last, tls) = (shared.clone(), last_acknowledged.clone(), site.tls());
-                let thread = site.clients.thread(move || write(endpoint, &tls, &shared, &last));
+                let (shared, last, tls) =
+                    (shared.clone(), last_acknowledged.clone(), deployment.tls());
+                let thread =
+                    deployment.clients.thread(move || write(endpoint, &tls, &shared, &last));
                 writers.push(Writer { endpoint, last_acknowledged, thread });
             }
         }
@@ -56,7 +58,7 @@ impl Load {
     }
 
     /// Waits until each writer has had a write acknowledged that it began after this call.
-    pub fn wait_until_every_way_in_works(&self) {
+    pub fn wait_until_every_listener_works(&self) {
         let now = self.shared.next_key.load(Relaxed);
         for writer in &self.writers {
             eventually(&format!("a write through {}", writer.endpoint), || {

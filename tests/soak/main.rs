@@ -5,18 +5,18 @@ mod gateway;
 #[path = "../resilience/usage.rs"]
 mod usage;
 
+mod deployment;
 mod faults;
 mod load;
-mod site;
 
 use std::collections::BTreeMap;
 use std::env;
 use std::time::Instant;
 
+use deployment::{Deployment, LONG_LIVED};
 use faults::Fault;
 use lab::{eventually, eventually_some};
 use load::Load;
-use site::{LONG_LIVED, Site};
 use usage::Usage;
 
 /// Between the second quarter of the run and the last. The first is left for warming up.
@@ -32,18 +32,18 @@ fn etcd_under_random_faults_loses_no_acknowledged_write_and_memory_stays_flat() 
         println!("SOAK_SEED={seed}");
         let mut rng = fastrand::Rng::with_seed(seed);
 
-        let mut site = Site::start(lab);
-        let load = Load::start(&site);
-        load.wait_until_every_way_in_works();
-        let at_first = site.usage();
+        let mut deployment = Deployment::start(lab);
+        let load = Load::start(&deployment);
+        load.wait_until_every_listener_works();
+        let at_first = deployment.usage();
         let (start, mut samples, mut counts) = (Instant::now(), Vec::new(), BTreeMap::new());
         for fault in Fault::endless(rng.fork()).take_while(|_| start.elapsed() < duration) {
-            let victim = fault.strike(&mut site, &mut rng);
-            site.wait_healthy();
-            load.wait_until_every_way_in_works();
-            let usage = site.usage();
+            let target = fault.inject(&mut deployment, &mut rng);
+            deployment.wait_healthy();
+            load.wait_until_every_listener_works();
+            let usage = deployment.usage();
             let (seconds, memory) = (start.elapsed().as_secs(), usage.map(|u| u.memory_kib));
-            println!("{seconds:>5} s  {fault:?} on member {victim}; KiB {memory:?}");
+            println!("{seconds:>5} s  {fault:?} on member {target}; KiB {memory:?}");
             *counts.entry(fault).or_insert(0) += 1;
             samples.push(usage);
         }
@@ -53,17 +53,17 @@ fn etcd_under_random_faults_loses_no_acknowledged_write_and_memory_stays_flat() 
         println!("{} writes acknowledged, {} not", written.acknowledged.len(), written.failed);
         for index in 0..3 {
             let lost = eventually_some("the member lists its keys", || {
-                site.gateway(index).and_then(|mut etcd| etcd.lost(&written.acknowledged)).ok()
+                deployment.gateway(index).and_then(|mut etcd| etcd.lost(&written.acknowledged)).ok()
             });
             assert!(lost.is_empty(), "member {index} lost acknowledged writes: {lost:?}");
         }
-        let mut rejections = site.cluster.rejections();
+        let mut rejections = deployment.cluster.rejections();
         rejections.retain(|line| line.contains("is valid for") || line.contains("DNSNames"));
         assert!(rejections.is_empty(), "dials went out unpinned: {rejections:#?}");
         for index in LONG_LIVED {
             assert_flat(index, &samples);
             eventually("the descriptors are back where they began", || {
-                site.usage()[index].descriptors <= at_first[index].descriptors
+                deployment.usage()[index].descriptors <= at_first[index].descriptors
             });
         }
         println!("no acknowledged write was lost, no peer was rejected, and memory is flat");

@@ -106,7 +106,6 @@ impl Loader<'_> {
             unreadable: self.unreadable,
             source,
             vips,
-            declared_vips,
             vip_origins,
             etcd,
             outbound,

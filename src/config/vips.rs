@@ -22,7 +22,7 @@ pub(super) fn found(loader: &mut Loader<'_>, source: &SourcePolicy, etcd: &Etcd)
     let beside_etcd = etcd.path.as_deref().and_then(Path::parent);
     let manifests = beside_etcd
         .filter(|_| etcd.path.as_deref().is_some_and(|path| path.ends_with("etcd.yaml")));
-    let Found { mut vips, warnings } = vips::find_with_manifests(manifests, loader.files);
+    let Found { mut vips, warnings } = vips::find(manifests, loader.files);
     for warning in warnings {
         loader.warn("vips", format!("{warning}; list in `vips` any VIP that is missed"));
     }

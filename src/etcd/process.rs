@@ -16,12 +16,8 @@ const FIRST_LOGIN_UID: u32 = 1000;
 pub(crate) struct Process(PathBuf);
 
 impl Process {
-    /// The processes in this network namespace. Those of pods with their own network are left out.
-    pub(crate) fn all() -> impl Iterator<Item = Self> {
-        Self::in_any_network().filter(Self::shares_network)
-    }
-
-    /// The processes of `program`, such as `etcd`, each with its arguments.
+    /// The processes of `program`, such as `etcd`, each with its arguments. Those in another
+    /// network namespace, such as a pod's, are left out.
     pub(crate) fn running(program: &str) -> impl Iterator<Item = (Self, Vec<String>)> {
         // The name comes first, since reading the command line of a stuck process can block.
         let named = Self::in_any_network().filter(move |process| {

@@ -63,7 +63,7 @@ impl PodView {
         // The pod gets the addresses alone: these files hold passwords, and which of them count
         // depends on a keepalived that the pod cannot see.
         writes.extend(
-            Some(host_fact(from_host::VIPS, &vips::find_with_manifests(Some(manifests), files)))
+            Some(host_fact(from_host::VIPS, &vips::find(Some(manifests), files)))
                 .filter(Edit::is_needed),
         );
         let removals = copies.surplus().iter().map(|original| Copies::path_of(original)).collect();

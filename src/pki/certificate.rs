@@ -160,10 +160,6 @@ pub(super) fn x509(der: &[u8]) -> Option<X509Certificate<'_>> {
     X509Certificate::from_der(der).ok().filter(|(rest, _)| rest.is_empty()).map(|(_, x509)| x509)
 }
 
-pub(super) fn without_bom(bytes: &[u8]) -> &[u8] {
-    bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes)
-}
-
 /// A BMPString is UTF-16. A T61String that is not UTF-8 is Latin-1 in practice.
 fn name_text(value: &Any<'_>) -> String {
     if value.tag() == Tag::BmpString {

@@ -7,9 +7,10 @@ use rustls::pki_types::CertificateRevocationListDer;
 use rustls::pki_types::pem::PemObject;
 use x509_parser::prelude::{CertificateRevocationList, FromDer};
 
-use super::certificate::{Certificate, Serial, without_bom};
+use super::certificate::{Certificate, Serial};
 use super::error::PkiError;
 use crate::files::Files;
+use crate::text;
 
 const MAX_CRL: u64 = 16 << 20;
 
@@ -23,7 +24,7 @@ impl Crl {
     pub(crate) fn load(path: &Path, files: &mut Files) -> Result<Self, PkiError> {
         let bytes = files.read_up_to(path, MAX_CRL)?;
         let damaged = || PkiError::invalid(path, "it is not a whole PEM or DER revocation list");
-        let mut lists = CertificateRevocationListDer::pem_slice_iter(without_bom(&bytes))
+        let mut lists = CertificateRevocationListDer::pem_reader_iter(text::decoding(&bytes[..]))
             .collect::<Result<Vec<_>, _>>()
             .map_err(|_| damaged())?;
         if lists.is_empty() {

@@ -9,9 +9,10 @@ use rustls::pki_types::PrivateKeyDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::sign::CertifiedKey;
 
-use super::certificate::{Certificate, without_bom, x509};
+use super::certificate::{Certificate, x509};
 use super::error::PkiError;
 use crate::files::Files;
+use crate::text;
 
 #[derive(Clone)]
 pub(crate) struct Identity {
@@ -25,7 +26,7 @@ impl Identity {
         // Both are read before either is judged, so that both are watched for the repair.
         let (chain, pem) = (Certificate::load_all(cert, files), files.read(key));
         let (mut chain, pem) = (chain?, pem?);
-        let der = PrivateKeyDer::from_pem_slice(without_bom(&pem)).map_err(|_| {
+        let der = PrivateKeyDer::from_pem_reader(text::decoding(&pem[..])).map_err(|_| {
             PkiError::invalid(key, "it holds no whole, unencrypted PEM private key")
         })?;
         let signer = any_supported_type(&der).map_err(|_| {

@@ -98,9 +98,10 @@ pub(crate) fn client(
 pub(crate) fn trusted_server(trust: Arc<Trust>, hosts: Vec<Host>) -> impl Judge {
     move |chain: &[Certificate], now| {
         trust.verify(chain, Usage::Server, now)?;
-        match chain.first().is_some_and(|leaf| hosts.iter().any(|host| leaf.sans.covers(host))) {
-            true => Ok(()),
-            false => Err(CertificateError::NotValidForName.into()),
+        if chain.first().is_some_and(|leaf| hosts.iter().any(|host| leaf.sans.covers(host))) {
+            Ok(())
+        } else {
+            Err(CertificateError::NotValidForName.into())
         }
     }
 }
@@ -211,9 +212,10 @@ fn tls12_signature(
     // In TLS 1.2 a scheme does not name the curve, so it stands for several algorithms.
     let schemes = algorithms().mapping.iter().filter(|(scheme, _)| *scheme == signed.scheme);
     let mut candidates = schemes.flat_map(|(_, candidates)| candidates.iter());
-    match candidates.any(|one| key.verify_signature(*one, message, signed.signature()).is_ok()) {
-        true => Ok(HandshakeSignatureValid::assertion()),
-        false => Err(CertificateError::BadSignature.into()),
+    if candidates.any(|one| key.verify_signature(*one, message, signed.signature()).is_ok()) {
+        Ok(HandshakeSignatureValid::assertion())
+    } else {
+        Err(CertificateError::BadSignature.into())
     }
 }
 

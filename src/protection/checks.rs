@@ -141,7 +141,7 @@ fn pod_files(manifest: &Path, copies: &Copies) -> Vec<Incomplete> {
     let outdated = copies.outdated().map(|(original, _)| original.to_owned());
     found.extend(outdated.chain(copies.surplus()).map(|original| stale(&original, REFRESH)));
     let told = fs::read(Path::new(HOST_FACTS).join(from_host::VIPS)).unwrap_or_default();
-    let actual = vips::find_with_manifests(manifest.parent(), &mut Files::default());
+    let actual = vips::find(manifest.parent(), &mut Files::default());
     if serde_json::from_slice::<Found>(&told).ok() != Some(actual) {
         let detail = "the pod's list of keepalived's and kube-vip's addresses is out of date";
         found.push(Incomplete::new(Kind::StaleCopy, detail, REFRESH));

@@ -23,12 +23,8 @@ const KUBELET_MANIFESTS: &str = "/etc/kubernetes/manifests";
 const SCAN_PERIOD: Duration = Duration::from_secs(60);
 
 /// The VIPs that this node's keepalived and kube-vip are set to add. `files` watches what was read.
-pub(crate) fn find(files: &mut Files) -> Found {
-    find_with_manifests(None, files)
-}
-
-/// Also looks for kube-vip in `manifests`, a folder of static pods that is not the usual one.
-pub(crate) fn find_with_manifests(manifests: Option<&Path>, files: &mut Files) -> Found {
+/// `manifests` is one more folder of static pods in which to look for kube-vip.
+pub(crate) fn find(manifests: Option<&Path>, files: &mut Files) -> Found {
     if let Some(found) = from_host::read(from_host::VIPS, files) {
         return found;
     }

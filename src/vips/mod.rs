@@ -5,7 +5,7 @@ pub(crate) mod keepalived;
 mod kube_vip;
 mod vip;
 
-pub(crate) use find::{find, find_with_manifests};
+pub(crate) use find::find;
 pub(crate) use keepalived::Keepalived;
 pub(crate) use kube_vip::from_variables as kube_vip;
 pub(crate) use vip::{Found, Vip};

@@ -1,4 +1,4 @@
-//! With no config and no flag, `check`, `pin` and `run` work on each distribution.
+//! With no config and no flag, `check`, `doctor`, `pin` and `run` work on each distribution.
 
 use std::fs;
 
@@ -25,6 +25,9 @@ fn assert_protected(node: &Node, settings: &str, peer_cert: &str) -> String {
     assert_eq!(resolved["etcd"]["settings"], settings);
     assert_eq!(resolved["etcd"]["peer_cert"]["file"], peer_cert);
     assert!(resolved["etcd"]["peer_cert"]["covers"].as_str().unwrap().contains(ADDRESS));
+
+    let doctor = node.sourcepin("doctor --json");
+    assert!(doctor.stdout.contains("\"wrong-source"), "{doctor:?}");
 
     assert!(node.sourcepin("pin").success());
     assert_eq!(node.dial_source(), ADDRESS);

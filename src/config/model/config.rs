@@ -26,8 +26,6 @@ pub(crate) struct Config {
     pub(crate) source: SourcePolicy,
     /// Those that the config declares, and those found in keepalived's and kube-vip's files.
     pub(crate) vips: AddrSet,
-    /// Those that the config declares.
-    pub(crate) declared_vips: AddrSet,
     /// Each of `vips`, with where it came from.
     pub(crate) vip_origins: Vec<Vip>,
     pub(crate) etcd: Etcd,

@@ -169,7 +169,7 @@ fn find_vips(
     let is_pod = |path: &PathBuf| path.ends_with("etcd.yaml");
     let manifests = manifests.filter(|_| collector.node.etcd_file.as_ref().is_some_and(is_pod));
     // The config's own list leaves out a VIP that etcd advertises, which is a fault to report.
-    let found = vips::find_with_manifests(manifests, &mut collector.files);
+    let found = vips::find(manifests, &mut collector.files);
     for warning in found.warnings {
         collector.note(format!("A VIP may have been missed: {warning}. Name it with --vip."));
     }

@@ -123,17 +123,6 @@ pub(super) fn invocation(
     Some(Invocation { arguments, environment, opaque })
 }
 
-/// The arguments of `program`, if the command runs it. Assignments before it go to `variables`.
-pub(crate) fn arguments_of(
-    words: &[String],
-    program: &str,
-    variables: &mut Variables,
-) -> Option<Vec<String>> {
-    let call = invocation(words, program, variables)?;
-    *variables = call.environment;
-    Some(call.arguments)
-}
-
 /// The arguments of `program`, if it is the command's first word.
 pub(crate) fn direct_arguments<'a>(words: &'a [String], program: &str) -> Option<&'a [String]> {
     let (first, arguments) = words.split_first()?;

@@ -109,5 +109,20 @@ fn check_sees_the_value_that_systemd_passes() {
         symlink(path, "/etc/systemd/system/etcd2.service").unwrap();
         lab::write("/etc/systemd/system/etcd2.service.d/b.conf", setting("alias"));
         assert_eq!(assert_same(&node, &systemd, "etcd.service", "an alias's drop-in"), "alias");
+
+        // This systemd is a user's, which reads user.conf where the system's reads system.conf.
+        lab::write(
+            format!("{vendor}/plain.service"),
+            "[Service]\nType=oneshot\nExecStart=/opt/etcd",
+        );
+        symlink("system.conf", "/etc/systemd/user.conf").unwrap();
+        symlink("system.conf.d", "/etc/systemd/user.conf.d").unwrap();
+        for (file, value) in [("system.conf", "default"), ("system.conf.d/a.conf", "later")] {
+            let text =
+                format!("[Manager]\nDefaultEnvironment=A=1 ETCD_PEER_CERT_ALLOWED_CN={value}");
+            lab::write(format!("/etc/systemd/{file}"), text);
+            assert_eq!(assert_same(&node, &systemd, "plain.service", file), value);
+        }
+        assert_eq!(assert_same(&node, &systemd, "etcd.service", "over the default"), "alias");
     });
 }

@@ -103,6 +103,34 @@ fn a_crl_behind_a_comment_in_a_drop_in_or_in_an_environment_file_is_enforced() {
 }
 
 #[test]
+fn a_crl_that_the_unit_adds_to_kubespray_s_environment_file_is_enforced() {
+    lab::run(|lab| {
+        let rig = Rig::new(lab);
+        let (command, crl) = (rig.command(), rig.crl.display());
+        let peer_url = format!("ETCD_LISTEN_PEER_URLS=http://{ADDRESS}:2380");
+        lab::write("/etc/etcd.env", peer_url);
+        let drop_in = format!("[Service]\nEnvironment=ETCD_CLIENT_CRL_FILE={crl}");
+        lab::write(format!("{UNIT}.d/crl.conf"), drop_in);
+        rig.start_etcd(&format!("EnvironmentFile=-/etc/etcd.env\nExecStart={command}"));
+        let config = |settings: &str| rig.config("").replace(UNIT, settings);
+        for settings in ["auto", "/etc/etcd.env"] {
+            let _shim = Sourcepin::start(&rig.node.host, &config(settings));
+            assert_eq!(rig.admitted(LISTENER), [true, false], "{settings}");
+        }
+
+        lab::write(UNIT, "[Service]\nEnvironmentFile=/etc/etcd.env\nExecStart=/opt/start-etcd");
+        let check = Sourcepin::once(&rig.node.host, "check", config("auto"));
+        assert_eq!(check.code, Some(1));
+        assert!(check.stderr.contains("the program that ExecStart runs"), "{check:?}");
+
+        // The unit says nothing of an etcd whose file it does not read.
+        fs::copy("/etc/etcd.env", "/etc/etcd-events.env").unwrap();
+        let check = Sourcepin::once(&rig.node.host, "check", config("/etc/etcd-events.env"));
+        assert!(check.success() && !check.stdout.contains("crl"), "{check:?}");
+    });
+}
+
+#[test]
 fn while_a_rule_is_unknown_the_listener_refuses_and_names_the_keys_that_settle_it() {
     lab::run(|lab| {
         let rig = Rig::new(lab);

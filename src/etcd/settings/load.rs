@@ -21,7 +21,8 @@ impl Settings {
         } else if systemd::is_unit(&text) {
             systemd::read(path, files)?
         } else {
-            env_file::read(&text, path).map_err(|cause| cause.in_file(path))?
+            let alone = env_file::read(&text, path).map_err(|cause| cause.in_file(path))?;
+            with_its_unit(alone, path, files)
         };
         Self::of_launch(launch, files)
     }
@@ -60,6 +61,18 @@ impl Settings {
         }
         Ok(launch.into())
     }
+}
+
+/// The unit that reads an environment file can add flags and variables to it, as in a drop-in.
+fn with_its_unit(mut alone: Launch, path: &Path, files: &mut Files) -> Launch {
+    match systemd::read_unit_using(path, files) {
+        Ok(Some(unit)) if unit.opaque.is_empty() => return unit,
+        // A wrapper script may read the file by a shell's rules, so its own reading is kept.
+        Ok(Some(unit)) => alone.opaque.extend(unit.opaque),
+        Ok(None) => {}
+        Err(error) => alone.opaque.push(format!("etcd.service ({error})")),
+    }
+    alone
 }
 
 fn read_yaml(text: &str, path: &Path) -> Result<Launch, FormatError> {

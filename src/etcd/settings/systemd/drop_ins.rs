@@ -6,16 +6,23 @@ use std::path::{Path, PathBuf};
 use crate::files::{FileError, Files};
 
 /// Where systemd looks for system units. An earlier folder overrides a later one.
-const UNIT_PATH: [&str; 8] = [
+const UNIT_PATH: [&str; 11] = [
     "/etc/systemd/system.control",
     "/run/systemd/system.control",
+    "/run/systemd/transient",
+    "/run/systemd/generator.early",
     "/etc/systemd/system",
     "/run/systemd/system",
     "/run/systemd/generator",
     "/usr/local/lib/systemd/system",
     "/usr/lib/systemd/system",
     "/lib/systemd/system",
+    "/run/systemd/generator.late",
 ];
+
+/// Where systemd looks for its own `system.conf`, in the same order.
+const MANAGER_PATH: [&str; 4] =
+    ["/etc/systemd", "/run/systemd", "/usr/local/lib/systemd", "/usr/lib/systemd"];
 
 pub(super) struct UnitLocation {
     /// Such as `etcd.service`.
@@ -49,7 +56,6 @@ impl UnitLocation {
         Self { name, file, folders }
     }
 
-    /// Drop-ins apply in the order of their names. Of two with one name, only the first found does.
     pub(super) fn drop_ins(
         &self,
         aliases: &[&str],
@@ -57,21 +63,35 @@ impl UnitLocation {
     ) -> Result<Vec<PathBuf>, FileError> {
         let is_enabled = |alias: &&str| self.folders.iter().any(|it| it.join(alias).exists());
         let names = [&*self.name].into_iter().chain(aliases.iter().copied().filter(is_enabled));
-        let mut by_name = BTreeMap::new();
+        let mut drop_in_folders = Vec::new();
         for stems in names.map(stems).chain([vec!["service".to_owned()]]) {
             for folder in &self.folders {
-                for stem in &stems {
-                    for path in files.list(&folder.join(format!("{stem}.d")))? {
-                        let name = path.file_name().unwrap_or_default().to_string_lossy();
-                        if name.ends_with(".conf") && !name.starts_with('.') {
-                            by_name.entry(name.into_owned()).or_insert(path);
-                        }
-                    }
-                }
+                drop_in_folders.extend(stems.iter().map(|stem| folder.join(format!("{stem}.d"))));
             }
         }
-        Ok(by_name.into_values().collect())
+        drop_ins_in(&drop_in_folders, files)
     }
+}
+
+/// systemd's own `system.conf`, and then its drop-ins.
+pub(super) fn manager_files(files: &mut Files) -> Result<Vec<PathBuf>, FileError> {
+    let in_each = |name: &str| MANAGER_PATH.map(|folder| Path::new(folder).join(name));
+    let main = in_each("system.conf").into_iter().find(|path| files.is_present(path));
+    Ok(main.into_iter().chain(drop_ins_in(&in_each("system.conf.d"), files)?).collect())
+}
+
+/// Drop-ins apply in the order of their names. Of two with one name, only the first found does.
+fn drop_ins_in(folders: &[PathBuf], files: &mut Files) -> Result<Vec<PathBuf>, FileError> {
+    let mut by_name = BTreeMap::new();
+    for folder in folders {
+        for path in files.list(folder)? {
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            if name.ends_with(".conf") && !name.starts_with('.') {
+                by_name.entry(name.into_owned()).or_insert(path);
+            }
+        }
+    }
+    Ok(by_name.into_values().collect())
 }
 
 /// `a-b@c.service` also takes the drop-ins of `a-b@.service` and of `a-.service`.

@@ -3,18 +3,21 @@
 use std::io::ErrorKind;
 use std::path::Path;
 
-use super::drop_ins::UnitLocation;
+use super::drop_ins::{UnitLocation, manager_files};
+use super::exec::command_line;
 use super::syntax::{self, Directive};
 use crate::etcd::settings::error::SettingsError;
 use crate::etcd::settings::launch::Launch;
 use crate::etcd::settings::mounts::Mounts;
 use crate::etcd::settings::shell;
-use crate::etcd::settings::variables::{MAX_EXPANDED, UNKNOWN, Variables, assignment, is_name};
+use crate::etcd::settings::variables::{UNKNOWN, assignment};
 use crate::files::{FileError, Files};
 use crate::text;
 
 /// Bounds the work that one unit can ask for.
 const MAX_ENVIRONMENT_FILES: usize = 64;
+const DEFAULT_ENVIRONMENT: &str = "DefaultEnvironment";
+const ETCD_UNIT: &str = "/etc/systemd/system/etcd.service";
 
 pub(crate) fn is_unit(text: &str) -> bool {
     let starts = ["[Service]", "[Unit]", "ExecStart=", "Environment=", "EnvironmentFile="];
@@ -31,9 +34,27 @@ pub(crate) fn read(path: &Path, files: &mut Files) -> Result<Launch, SettingsErr
     Ok(launch)
 }
 
+/// `etcd.service`, if it has `environment_file` as an `EnvironmentFile`. An error means that there
+/// is such a unit, and that it could not be read far enough to tell.
+pub(crate) fn read_unit_using(
+    environment_file: &Path,
+    files: &mut Files,
+) -> Result<Option<Launch>, SettingsError> {
+    let Some(unit) = UnitLocation::of(Path::new(ETCD_UNIT), files).file else { return Ok(None) };
+    // The files of an unrelated unit are watched, but the config does not need them.
+    let mut read_by_unit = Files::default();
+    let trial = read(&unit, &mut read_by_unit);
+    let wanted = environment_file.canonicalize().ok();
+    let is_used =
+        wanted.is_some() && read_by_unit.paths().any(|path| path.canonicalize().ok() == wanted);
+    files.also_watch(read_by_unit);
+    if is_used { read(&unit, files).map(Some) } else { trial.map(|_| None) }
+}
+
 struct Service {
     name: String,
-    /// Those of `[Service]`, from the unit and then from each drop-in.
+    /// Those of `[Service]`, from the unit and then from each drop-in, and systemd's own
+    /// `DefaultEnvironment`.
     directives: Vec<Directive>,
 }
 
@@ -52,7 +73,10 @@ impl Service {
         if directives.iter().any(|it| it.key == ".include") {
             opaque.push(".include".to_owned());
         }
-        directives.retain(|it| it.section == "Service");
+        directives.retain(|it| it.section == "Service" && it.key != DEFAULT_ENVIRONMENT);
+        if location.name.ends_with(".service") {
+            directives.extend(default_environment(files, opaque));
+        }
         Ok(Self { name: location.name, directives })
     }
 
@@ -67,6 +91,12 @@ impl Service {
     fn words(&self, key: &str, opaque: &mut Vec<String>) -> Vec<String> {
         let lists = self.values(key).into_iter().map(|value| self.split(key, value, opaque));
         lists.flatten().collect()
+    }
+
+    fn assignments(&self, key: &str, opaque: &mut Vec<String>) -> Vec<(String, String)> {
+        let words = self.words(key, opaque);
+        let pairs = words.iter().filter_map(|word| assignment(word));
+        pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
     }
 
     fn split(&self, key: &str, value: &str, opaque: &mut Vec<String>) -> Vec<String> {
@@ -99,12 +129,11 @@ impl Service {
     /// Files override `Environment=`, wherever they stand.
     fn add_environment(&self, launch: &mut Launch, files: &mut Files) -> Result<(), FileError> {
         let Launch { environment, opaque, .. } = launch;
+        environment.extend(self.assignments(DEFAULT_ENVIRONMENT, opaque));
         for name in self.words("PassEnvironment", opaque) {
             environment.insert(name.clone(), format!("{UNKNOWN}{name}"));
         }
-        for word in self.words("Environment", opaque) {
-            environment.extend(assignment(&word).map(|(name, value)| (name.into(), value.into())));
-        }
+        environment.extend(self.assignments("Environment", opaque));
         for (index, written) in self.values("EnvironmentFile").into_iter().enumerate() {
             let pattern = self.expand_specifiers(written.trim_start_matches('-'));
             if pattern.contains(UNKNOWN) || index >= MAX_ENVIRONMENT_FILES {
@@ -183,63 +212,26 @@ impl Service {
     }
 }
 
+/// The variables that systemd gives every service. A site's HTTP proxy is often set there.
+fn default_environment(files: &mut Files, opaque: &mut Vec<String>) -> Vec<Directive> {
+    let mut found = Vec::new();
+    for path in or_opaque(manager_files(files), opaque) {
+        // Few of these files set it, and the config needs only those that do.
+        let mut watched = Files::default();
+        let text = or_opaque(watched.read_text(&path), opaque);
+        files.also_watch(watched);
+        if text.lines().any(|line| line.trim_start().starts_with(DEFAULT_ENVIRONMENT)) {
+            found.extend(syntax::directives(&or_opaque(files.read_text(&path), opaque)));
+        }
+    }
+    found.retain(|it| it.section == "Manager" && it.key == DEFAULT_ENVIRONMENT);
+    found
+}
+
 /// A part that cannot be read may hold any flag, but the rest is still enough to pin with.
 fn or_opaque<T: Default>(read: Result<T, FileError>, opaque: &mut Vec<String>) -> T {
     read.unwrap_or_else(|error| {
         opaque.push(format!("{} ({})", text::path(&error.path), error.cause));
         T::default()
     })
-}
-
-/// Applies the prefixes of `ExecStart`, and expands variables. `$NAME` counts only as a whole
-/// word, and is split; `${NAME}` counts anywhere, and is not.
-fn command_line(mut words: Vec<String>, environment: &Variables) -> Vec<String> {
-    let Some(first) = words.first_mut() else { return words };
-    let length = first.len() - first.trim_start_matches(['-', '@', ':', '+', '!']).len();
-    let prefixes: String = first.drain(..length).collect();
-    if prefixes.contains('@') && words.len() > 1 {
-        words.remove(1);
-    }
-    if prefixes.contains(':') {
-        return words;
-    }
-    let mut budget = MAX_EXPANDED;
-    let mut value_of = |name: &str| {
-        let value = environment.get(name)?;
-        budget = budget.checked_sub(value.len())?;
-        Some(value)
-    };
-    let mut expanded = Vec::new();
-    for word in &words {
-        match word.strip_prefix('$').filter(|name| name.chars().all(is_name)) {
-            Some(name) if !environment.contains_key(name) => {}
-            Some(name) => {
-                let split = value_of(name).and_then(|value| syntax::words(value));
-                expanded.extend(split.unwrap_or_else(|| vec![format!("{UNKNOWN}{name}")]));
-            }
-            None => expanded.push(expand_braces(word, &mut value_of)),
-        }
-    }
-    expanded
-}
-
-/// systemd would make an unset name empty. It is marked as unknown instead, since the value is
-/// then most likely in a file that is written when the unit starts.
-fn expand_braces<'a>(word: &str, value_of: &mut impl FnMut(&str) -> Option<&'a String>) -> String {
-    let (mut expanded, mut rest) = (String::new(), word);
-    while let Some((before, after)) = rest.split_once('$') {
-        expanded += before;
-        let reference = after.strip_prefix('{').and_then(|inner| {
-            let (name, after) = inner.split_at(inner.find(|c| !is_name(c))?);
-            Some((name, after.strip_prefix('}')?))
-        });
-        rest = if let Some((name, after)) = reference {
-            expanded += &value_of(name).cloned().unwrap_or_else(|| format!("{UNKNOWN}{name}"));
-            after
-        } else {
-            expanded.push('$');
-            after.strip_prefix('$').unwrap_or(after)
-        };
-    }
-    expanded + rest
 }

@@ -8,7 +8,6 @@ use super::vip::Found;
 use super::{keepalived, kube_vip};
 use crate::distribution::Distribution;
 use crate::etcd::Process;
-use crate::etcd::settings::Flags;
 use crate::files::Files;
 use crate::from_host;
 
@@ -91,9 +90,9 @@ fn keepalived_instances(
         usual.filter(|it| files.is_present(it) || it.try_exists().is_err()).collect();
     let mut instances = Vec::new();
     for arguments in command_lines {
-        let id = option(&arguments, "i", "config-id").unwrap_or_else(short_host_name);
+        let id = keepalived::option(&arguments, 'i', "config-id").unwrap_or_else(short_host_name);
         // A keepalived in a container may name a file that the host lacks.
-        let named = option(&arguments, "f", "use-file").map(PathBuf::from);
+        let named = keepalived::option(&arguments, 'f', "use-file").map(PathBuf::from);
         let paths = named.map_or_else(|| usual.clone(), |named| vec![named]);
         instances.extend(paths.into_iter().map(|path| (path, id.clone())));
     }
@@ -107,14 +106,6 @@ fn configured_options(files: &mut Files) -> Vec<String> {
     let words = texts.flat_map(|text| shlex::split(&text).unwrap_or_default());
     let values = words.filter_map(|word| shlex::split(word.split_once('=')?.1));
     values.flatten().collect()
-}
-
-/// The value of `-f X`, `-fX`, `--use-file X` or `--use-file=X`.
-fn option(arguments: &[String], short: &str, long: &str) -> Option<String> {
-    let mut flags = Flags::default();
-    flags.add_arguments(arguments);
-    let joined = || arguments.iter().find_map(|it| it.strip_prefix('-')?.strip_prefix(short));
-    flags.get(long).or(flags.get(short)).or_else(joined).map(str::to_owned)
 }
 
 fn short_host_name() -> String {

@@ -116,7 +116,7 @@ fn the_running_keepalived_s_file_and_id_are_used() {
         let node = Node::new(lab).with_kubeadm();
         lab::write(MAIN, with_vips(1, "10.50.0.1"));
         lab::write("/srv/vrrp.conf", with_vips(1, "@blue 10.1.0.1\n@master1 10.50.0.2"));
-        let resolved = assert_same_as_keepalived(&node, "-f /srv/vrrp.conf --config-id=blue", 1);
+        let resolved = assert_same_as_keepalived(&node, "-Df /srv/vrrp.conf --config-id=blue", 1);
         assert_eq!(vip_origins(&resolved), [("10.1.0.1".into(), "/srv/vrrp.conf".into())]);
     });
 }
@@ -153,6 +153,9 @@ fn a_found_vip_settles_the_choice_and_run_follows_the_file() {
         assert_eq!(node.dial_source(), VIP);
         lab::write(MAIN, with_vips(1, &format!("{VIP}/22 dev eth0")));
         eventually("the dial is pinned", || node.dial_source() == ADDRESS);
+        let status = node.sourcepin("status");
+        let shows_origin = |line: &str| line.contains(VIP) && line.contains(MAIN);
+        assert!(status.stdout.lines().any(shows_origin), "{status:?}");
 
         drop(running);
         assert!(node.sourcepin("unpin").success());

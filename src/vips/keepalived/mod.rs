@@ -3,7 +3,9 @@
 mod expand;
 mod files;
 mod instances;
+mod options;
 mod pasted;
 
 pub(crate) use files::read;
+pub(super) use options::option;
 pub(crate) use pasted::Keepalived;

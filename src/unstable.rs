@@ -33,7 +33,7 @@ impl SanRule {
 
     pub fn accepts(&self, source: IpAddr) -> bool {
         let ruling = san::rule(&self.0, source, &NoNames).now_or_never();
-        ruling.is_some_and(san::Ruling::accepts)
+        ruling.is_some_and(san::SanDecision::accepts)
     }
 }
 

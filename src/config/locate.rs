@@ -14,16 +14,16 @@ pub(super) fn line(text: &str, key: &str) -> Option<usize> {
     (1..=steps.len()).rev().find_map(|depth| {
         // A broken stream yields errors for ever.
         serde_yaml::Deserializer::from_str(text).take(16).find_map(|document| {
-            let error = Seek(&steps[..depth]).deserialize(document).err()?;
+            let error = NodeFinder(&steps[..depth]).deserialize(document).err()?;
             error.location().filter(|_| error.to_string().contains(FOUND)).map(|at| at.line())
         })
     })
 }
 
 /// A node, with the steps that are left to take from it.
-struct Seek<'a>(&'a [&'a str]);
+struct NodeFinder<'a>(&'a [&'a str]);
 
-impl<'de> DeserializeSeed<'de> for Seek<'_> {
+impl<'de> DeserializeSeed<'de> for NodeFinder<'_> {
     type Value = ();
 
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
@@ -31,7 +31,7 @@ impl<'de> DeserializeSeed<'de> for Seek<'_> {
     }
 }
 
-impl<'de> Visitor<'de> for Seek<'_> {
+impl<'de> Visitor<'de> for NodeFinder<'_> {
     type Value = ();
 
     /// Shows in the error that any scalar causes.
@@ -44,14 +44,16 @@ impl<'de> Visitor<'de> for Seek<'_> {
         for _ in 0..step.parse::<usize>().map_err(de::Error::custom)? {
             items.next_element::<IgnoredAny>()?;
         }
-        items.next_element_seed(Seek(rest)).map(drop)
+        items.next_element_seed(NodeFinder(rest)).map(drop)
     }
 
     fn visit_map<A: de::MapAccess<'de>>(self, mut entries: A) -> Result<(), A::Error> {
         let (step, rest) = self.0.split_first().ok_or_else(|| de::Error::custom(FOUND))?;
-        while let Some(matches) = entries.next_key_seed(Key { step, last: rest.is_empty() })? {
+        while let Some(matches) =
+            entries.next_key_seed(KeyMatcher { step, last: rest.is_empty() })?
+        {
             if matches {
-                entries.next_value_seed(Seek(rest))?;
+                entries.next_value_seed(NodeFinder(rest))?;
             } else {
                 entries.next_value::<IgnoredAny>()?;
             }
@@ -60,12 +62,12 @@ impl<'de> Visitor<'de> for Seek<'_> {
     }
 }
 
-struct Key<'a> {
+struct KeyMatcher<'a> {
     step: &'a str,
     last: bool,
 }
 
-impl<'de> DeserializeSeed<'de> for Key<'_> {
+impl<'de> DeserializeSeed<'de> for KeyMatcher<'_> {
     type Value = bool;
 
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<bool, D::Error> {
@@ -73,7 +75,7 @@ impl<'de> DeserializeSeed<'de> for Key<'_> {
     }
 }
 
-impl Visitor<'_> for Key<'_> {
+impl Visitor<'_> for KeyMatcher<'_> {
     type Value = bool;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

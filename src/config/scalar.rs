@@ -145,7 +145,7 @@ pub(super) struct Source(pub(super) SourcePolicy);
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Within {
+struct SourceCidr {
     cidr: Net,
 }
 
@@ -195,7 +195,7 @@ impl<'de> Visitor<'de> for SourceVisitor {
     }
 
     fn visit_map<A: de::MapAccess<'de>>(self, entries: A) -> Result<Source, A::Error> {
-        let Within { cidr } = Within::deserialize(MapAccessDeserializer::new(entries))?;
+        let SourceCidr { cidr } = SourceCidr::deserialize(MapAccessDeserializer::new(entries))?;
         Ok(Source(SourcePolicy::Within([cidr.0].into_iter().collect())))
     }
 }
@@ -211,7 +211,7 @@ impl JsonSchema for Source {
             {"const": "auto"},
             address,
             {"type": "array", "items": address, "minItems": 1, "maxItems": 2},
-            generator.subschema_for::<Within>(),
+            generator.subschema_for::<SourceCidr>(),
         ]})
     }
 }

@@ -13,7 +13,7 @@ const MAX_FORWARD_LOOKUPS: usize = 64;
 
 /// The step that decided.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Ruling {
+pub(crate) enum SanDecision {
     /// 1: no IP and no DNS SANs.
     NoSans,
     /// 2: the source is an IP SAN.
@@ -39,20 +39,20 @@ pub(crate) trait Names {
     }
 }
 
-impl Ruling {
+impl SanDecision {
     pub(crate) fn accepts(self) -> bool {
         !matches!(self, Self::OnlyOtherIps | Self::NoNameMatches)
     }
 }
 
 /// Steps 1 to 3. `None` means that look-ups decide.
-pub(crate) fn without_lookups(sans: &Sans, source: IpAddr) -> Option<Ruling> {
+pub(crate) fn without_lookups(sans: &Sans, source: IpAddr) -> Option<SanDecision> {
     if sans.is_empty() {
-        Some(Ruling::NoSans)
+        Some(SanDecision::NoSans)
     } else if sans.ips.contains(&source.to_canonical()) {
-        Some(Ruling::IpSan)
+        Some(SanDecision::IpSan)
     } else if sans.dns.is_empty() {
-        Some(Ruling::OnlyOtherIps)
+        Some(SanDecision::OnlyOtherIps)
     } else {
         None
     }
@@ -60,23 +60,23 @@ pub(crate) fn without_lookups(sans: &Sans, source: IpAddr) -> Option<Ruling> {
 
 /// All six steps. The look-ups run side by side and the first match decides, so a name in the
 /// hosts file never waits for a dead DNS server.
-pub(crate) async fn rule(sans: &Sans, source: IpAddr, names: &impl Names) -> Ruling {
-    if let Some(ruling) = without_lookups(sans, source) {
-        return ruling;
+pub(crate) async fn rule(sans: &Sans, source: IpAddr, names: &impl Names) -> SanDecision {
+    if let Some(decision) = without_lookups(sans, source) {
+        return decision;
     }
     let source = source.to_canonical();
     let reverse = async {
         let found = names.reverse(source).await;
-        found.iter().any(|name| reverse_matches(sans, name)).then_some(Ruling::ReverseLookup)
+        found.iter().any(|name| reverse_matches(sans, name)).then_some(SanDecision::ReverseLookup)
     };
     let plain = sans.dns.iter().filter(|name| !name.starts_with("*."));
     let lookups = FuturesUnordered::from_iter([Either::Left(reverse)]);
     for name in plain.take(MAX_FORWARD_LOOKUPS) {
         lookups.push(Either::Right(async move {
-            names.forward(name).await.contains(&source).then_some(Ruling::ForwardLookup)
+            names.forward(name).await.contains(&source).then_some(SanDecision::ForwardLookup)
         }));
     }
-    lookups.filter_map(ready).next().await.unwrap_or(Ruling::NoNameMatches)
+    lookups.filter_map(ready).next().await.unwrap_or(SanDecision::NoNameMatches)
 }
 
 /// Unlike a client's check, this one is case-sensitive and its wildcard spans any depth.
@@ -113,26 +113,26 @@ mod tests {
 
     #[test]
     fn each_step_decides_its_case() {
-        let cases: [(&[&str], &[&str], &str, Ruling); 11] = [
-            (&[], &[], "10.0.0.9", Ruling::NoSans),
-            (&["10.0.0.1"], &["dead"], "10.0.0.1", Ruling::IpSan),
-            (&["10.0.0.1"], &[], "::ffff:10.0.0.1", Ruling::IpSan),
-            (&["10.0.0.1"], &[], "10.0.0.4", Ruling::OnlyOtherIps),
-            (&["10.0.0.1"], &["a.b.etcd.test"], "10.0.0.4", Ruling::ReverseLookup),
-            (&[], &["*.etcd.test"], "10.0.0.4", Ruling::ReverseLookup),
-            (&[], &["A.b.etcd.test"], "10.0.0.4", Ruling::NoNameMatches),
-            (&[], &["*.tcd.test"], "10.0.0.4", Ruling::NoNameMatches),
-            (&[], &["dead", "five"], "10.0.0.5", Ruling::ForwardLookup),
-            (&[], &["*.five"], "10.0.0.5", Ruling::NoNameMatches),
-            (&["10.0.0.1"], &["five"], "10.0.0.9", Ruling::NoNameMatches),
+        let cases: [(&[&str], &[&str], &str, SanDecision); 11] = [
+            (&[], &[], "10.0.0.9", SanDecision::NoSans),
+            (&["10.0.0.1"], &["dead"], "10.0.0.1", SanDecision::IpSan),
+            (&["10.0.0.1"], &[], "::ffff:10.0.0.1", SanDecision::IpSan),
+            (&["10.0.0.1"], &[], "10.0.0.4", SanDecision::OnlyOtherIps),
+            (&["10.0.0.1"], &["a.b.etcd.test"], "10.0.0.4", SanDecision::ReverseLookup),
+            (&[], &["*.etcd.test"], "10.0.0.4", SanDecision::ReverseLookup),
+            (&[], &["A.b.etcd.test"], "10.0.0.4", SanDecision::NoNameMatches),
+            (&[], &["*.tcd.test"], "10.0.0.4", SanDecision::NoNameMatches),
+            (&[], &["dead", "five"], "10.0.0.5", SanDecision::ForwardLookup),
+            (&[], &["*.five"], "10.0.0.5", SanDecision::NoNameMatches),
+            (&["10.0.0.1"], &["five"], "10.0.0.9", SanDecision::NoNameMatches),
         ];
         for (ips, dns, source, expected) in cases {
             let sans = Sans {
                 ips: ips.iter().map(|ip| ip.parse().unwrap()).collect(),
                 dns: dns.iter().map(|name| (*name).to_owned()).collect(),
             };
-            let ruling = rule(&sans, source.parse().unwrap(), &Zone).now_or_never();
-            assert_eq!(ruling, Some(expected), "{sans} from {source}");
+            let decision = rule(&sans, source.parse().unwrap(), &Zone).now_or_never();
+            assert_eq!(decision, Some(expected), "{sans} from {source}");
         }
     }
 }

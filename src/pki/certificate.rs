@@ -47,23 +47,27 @@ pub(crate) struct Serial(Vec<u8>);
 /// What to do about one bad block among several. A chain or a CA bundle that sourcepin itself uses
 /// must be whole, or a reload would take up a half-written one.
 #[derive(Clone, Copy, PartialEq)]
-enum Damage {
+enum OnBadBlock {
     Refuse,
-    PassOver,
+    Skip,
 }
 
 impl Certificate {
     /// Every certificate in a PEM file, in order. There is at least one.
     pub(crate) fn load_all(path: &Path, files: &mut Files) -> Result<Vec<Self>, PkiError> {
-        Self::load_with(path, Damage::Refuse, files)
+        Self::load_with(path, OnBadBlock::Refuse, files)
     }
 
     /// The certificates that etcd would take from a PEM file. There is at least one.
     pub(crate) fn load_as_etcd(path: &Path, files: &mut Files) -> Result<Vec<Self>, PkiError> {
-        Self::load_with(path, Damage::PassOver, files)
+        Self::load_with(path, OnBadBlock::Skip, files)
     }
 
-    fn load_with(path: &Path, damage: Damage, files: &mut Files) -> Result<Vec<Self>, PkiError> {
+    fn load_with(
+        path: &Path,
+        on_bad_block: OnBadBlock,
+        files: &mut Files,
+    ) -> Result<Vec<Self>, PkiError> {
         let bytes = files.read(path)?;
         // Each block is decoded on its own, and a damaged one is passed over, as Go does.
         let starts: Vec<usize> = memchr::memmem::find_iter(&bytes, PEM_START).collect();
@@ -73,7 +77,8 @@ impl Certificate {
         let all: Vec<Self> = blocks.filter_map(Self::from_pem_body).collect();
         if starts.is_empty() {
             Err(PkiError::invalid(path, "it holds no PEM certificate"))
-        } else if all.is_empty() || (all.len() < starts.len() && damage == Damage::Refuse) {
+        } else if all.is_empty() || (all.len() < starts.len() && on_bad_block == OnBadBlock::Refuse)
+        {
             Err(PkiError::invalid(path, "a certificate in it is damaged or half-written"))
         } else {
             Ok(all)

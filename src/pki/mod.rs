@@ -4,6 +4,7 @@ mod certificate;
 mod crl;
 mod error;
 mod identity;
+mod provider;
 mod sans;
 #[cfg(test)]
 pub(crate) mod testing;
@@ -15,4 +16,4 @@ pub(crate) use crl::Crl;
 pub(crate) use error::PkiError;
 pub(crate) use identity::Identity;
 pub(crate) use sans::{Host, Sans};
-pub(crate) use trust::{Distrust, Trust};
+pub(crate) use trust::{Trust, TrustError};

@@ -3,12 +3,11 @@
 //! Sessions are never resumed, on either side, so no check can be skipped and a reloaded CA or
 //! CRL applies to the very next connection. etcd's connections are long-lived, so little is lost.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use rustls::client::Resumption;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::NoServerSessionStorage;
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
@@ -19,10 +18,8 @@ use rustls::{
 };
 
 use super::certificate::x509;
-use super::{Certificate, Distrust, Host, Identity, Trust, Usage};
-
-static PROVIDER: LazyLock<Arc<CryptoProvider>> =
-    LazyLock::new(|| Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
+use super::provider::{PROVIDER, algorithms};
+use super::{Certificate, Host, Identity, Trust, TrustError, Usage};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Version {
@@ -37,16 +34,16 @@ pub(crate) struct Versions {
     pub(crate) max: Option<Version>,
 }
 
-/// Judges the chain that the other side presents, leaf first, during the handshake.
-pub(crate) trait Judge: Send + Sync + 'static {
-    fn judge(&self, chain: &[Certificate], now: SystemTime) -> Result<(), Error>;
+/// Accepts or refuses the chain that the other side presents, leaf first, during the handshake.
+pub(crate) trait ChainVerifier: Send + Sync + 'static {
+    fn verify_chain(&self, chain: &[Certificate], now: SystemTime) -> Result<(), Error>;
 }
 
-impl<F> Judge for F
+impl<F> ChainVerifier for F
 where
     F: Fn(&[Certificate], SystemTime) -> Result<(), Error> + Send + Sync + 'static,
 {
-    fn judge(&self, chain: &[Certificate], now: SystemTime) -> Result<(), Error> {
+    fn verify_chain(&self, chain: &[Certificate], now: SystemTime) -> Result<(), Error> {
         self(chain, now)
     }
 }
@@ -56,7 +53,7 @@ pub(crate) fn server(
     identity: &Identity,
     versions: Versions,
     tls12_suites: &[String],
-    judge: impl Judge,
+    verifier: impl ChainVerifier,
 ) -> Result<ServerConfig, Error> {
     let mut provider = PROVIDER.clone();
     if !tls12_suites.is_empty() {
@@ -69,22 +66,22 @@ pub(crate) fn server(
     }
     let mut config = ServerConfig::builder_with_provider(provider)
         .with_protocol_versions(versions.supported())?
-        .with_client_cert_verifier(Arc::new(Verifier(judge)))
+        .with_client_cert_verifier(Arc::new(RustlsVerifier(verifier)))
         .with_cert_resolver(Arc::new(SingleCertAndKey::from(identity.key.clone())));
     config.session_storage = Arc::new(NoServerSessionStorage {});
     config.send_tls13_tickets = 0;
     Ok(config)
 }
 
-/// A client. The name given when connecting only sets the SNI: `judge` decides what is accepted.
+/// A client. The name given when connecting only sets the SNI: `verifier` decides what is accepted.
 pub(crate) fn client(
     identity: Option<&Identity>,
-    judge: impl Judge,
+    verifier: impl ChainVerifier,
 ) -> Result<ClientConfig, Error> {
     let builder = ClientConfig::builder_with_provider(PROVIDER.clone())
         .with_protocol_versions(Versions::default().supported())?
         .dangerous()
-        .with_custom_certificate_verifier(Arc::new(Verifier(judge)));
+        .with_custom_certificate_verifier(Arc::new(RustlsVerifier(verifier)));
     let mut config = match identity {
         Some(identity) => builder
             .with_client_cert_resolver(Arc::new(SingleCertAndKey::from(identity.key.clone()))),
@@ -95,7 +92,7 @@ pub(crate) fn client(
 }
 
 /// Accepts a server that chains to `trust` and whose certificate covers one of `hosts`.
-pub(crate) fn trusted_server(trust: Arc<Trust>, hosts: Vec<Host>) -> impl Judge {
+pub(crate) fn trusted_server(trust: Arc<Trust>, hosts: Vec<Host>) -> impl ChainVerifier {
     move |chain: &[Certificate], now| {
         trust.verify(chain, Usage::Server, now)?;
         if chain.first().is_some_and(|leaf| hosts.iter().any(|host| leaf.sans.covers(host))) {
@@ -104,10 +101,6 @@ pub(crate) fn trusted_server(trust: Arc<Trust>, hosts: Vec<Host>) -> impl Judge 
             Err(CertificateError::NotValidForName.into())
         }
     }
-}
-
-pub(super) fn algorithms() -> &'static WebPkiSupportedAlgorithms {
-    &PROVIDER.signature_verification_algorithms
 }
 
 impl Versions {
@@ -136,21 +129,21 @@ impl Versions {
 }
 
 /// Picks the alert that tells the other side why.
-impl From<Distrust> for Error {
-    fn from(why: Distrust) -> Self {
+impl From<TrustError> for Error {
+    fn from(why: TrustError) -> Self {
         Self::InvalidCertificate(match why {
-            Distrust::Expired => CertificateError::Expired,
-            Distrust::NotYetValid => CertificateError::NotValidYet,
-            Distrust::MissingUsage(_) => CertificateError::InvalidPurpose,
-            Distrust::UnknownIssuer => CertificateError::UnknownIssuer,
-            Distrust::Invalid(_) => CertificateError::Other(OtherError(Arc::new(why))),
+            TrustError::Expired => CertificateError::Expired,
+            TrustError::NotYetValid => CertificateError::NotValidYet,
+            TrustError::MissingUsage(_) => CertificateError::InvalidPurpose,
+            TrustError::UnknownIssuer => CertificateError::UnknownIssuer,
+            TrustError::Invalid(_) => CertificateError::Other(OtherError(Arc::new(why))),
         })
     }
 }
 
-struct Verifier<J>(J);
+struct RustlsVerifier<V>(V);
 
-impl<J: Judge> Verifier<J> {
+impl<V: ChainVerifier> RustlsVerifier<V> {
     fn verify(
         &self,
         leaf: &CertificateDer<'_>,
@@ -160,13 +153,13 @@ impl<J: Judge> Verifier<J> {
         let chain: Option<Vec<_>> =
             std::iter::once(leaf).chain(rest).map(|der| Certificate::parse(der)).collect();
         let now = SystemTime::UNIX_EPOCH + Duration::from_secs(now.as_secs());
-        self.0.judge(&chain.ok_or(CertificateError::BadEncoding)?, now)
+        self.0.verify_chain(&chain.ok_or(CertificateError::BadEncoding)?, now)
     }
 }
 
-impl<J> std::fmt::Debug for Verifier<J> {
+impl<V> std::fmt::Debug for RustlsVerifier<V> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Verifier")
+        f.write_str("RustlsVerifier")
     }
 }
 
@@ -219,7 +212,7 @@ fn tls12_signature(
     }
 }
 
-impl<J: Judge> ServerCertVerifier for Verifier<J> {
+impl<V: ChainVerifier> ServerCertVerifier for RustlsVerifier<V> {
     fn verify_server_cert(
         &self,
         leaf: &CertificateDer<'_>,
@@ -234,7 +227,7 @@ impl<J: Judge> ServerCertVerifier for Verifier<J> {
     signature_checks!();
 }
 
-impl<J: Judge> ClientCertVerifier for Verifier<J> {
+impl<V: ChainVerifier> ClientCertVerifier for RustlsVerifier<V> {
     /// With no hints, a Go client sends its certificate even if it is from the wrong CA, and the
     /// record can name it.
     fn root_hint_subjects(&self) -> &[DistinguishedName] {

@@ -13,7 +13,8 @@ use x509_parser::oid_registry::{OID_PKCS1_SHA1WITHRSA, OID_SHA1_WITH_RSA};
 use x509_parser::prelude::X509Version;
 
 use super::certificate::x509;
-use super::{Certificate, PkiError, Usage, tls};
+use super::provider::algorithms;
+use super::{Certificate, PkiError, Usage};
 use crate::files::Files;
 
 /// Bounds the signatures that one handshake can make us check.
@@ -27,7 +28,7 @@ pub(crate) struct Trust {
 }
 
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
-pub(crate) enum Distrust {
+pub(crate) enum TrustError {
     #[error("the certificate or its CA has expired")]
     Expired,
     #[error("the certificate or its CA is not valid yet")]
@@ -64,41 +65,41 @@ impl Trust {
         chain: &[Certificate],
         usage: Usage,
         now: SystemTime,
-    ) -> Result<(), Distrust> {
+    ) -> Result<(), TrustError> {
         let (leaf, presented) = match chain.split_first() {
             Some(parts) if chain.len() <= MAX_CHAIN => parts,
-            _ => return Err(Distrust::Invalid(format!("a chain of {}", chain.len()))),
+            _ => return Err(TrustError::Invalid(format!("a chain of {}", chain.len()))),
         };
-        let demand = Demand { usage, now };
-        demand.check(leaf)?;
+        let required = Requirements { usage, now };
+        required.check(leaf)?;
         if self.roots.contains(leaf) {
             return Ok(());
         }
         if x509(&leaf.der).is_some_and(|leaf| leaf.version() != X509Version::V3 || leaf.is_ca()) {
-            return self.walk(leaf, presented, demand);
+            return self.verify_in_order(leaf, presented, required);
         }
-        self.verify_with_webpki(leaf, presented, demand)
+        self.verify_with_webpki(leaf, presented, required)
     }
 
     fn verify_with_webpki(
         &self,
         leaf: &Certificate,
         presented: &[Certificate],
-        demand: Demand,
-    ) -> Result<(), Distrust> {
+        required: Requirements,
+    ) -> Result<(), TrustError> {
         let intermediates: Vec<CertificateDer<'_>> =
             presented.iter().map(|certificate| certificate.der.as_ref().into()).collect();
-        let since_epoch = demand.now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        let since_epoch = required.now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         let refusal = std::cell::Cell::new(None);
         let as_go_does = |path: &VerifiedPath<'_>| {
-            self.check_path(path, presented, demand).map_err(|why| {
+            self.check_path(path, presented, required).map_err(|why| {
                 refusal.set(Some(why));
                 webpki::Error::UnknownIssuer
             })
         };
         let verified = EndEntityCert::try_from(&leaf.der).and_then(|leaf| {
             leaf.verify_for_usage(
-                tls::algorithms().all,
+                algorithms().all,
                 &self.anchors,
                 &intermediates,
                 UnixTime::since_unix_epoch(since_epoch),
@@ -115,68 +116,68 @@ impl Trust {
         &self,
         path: &VerifiedPath<'_>,
         presented: &[Certificate],
-        demand: Demand,
-    ) -> Result<(), Distrust> {
+        required: Requirements,
+    ) -> Result<(), TrustError> {
         let mut below = 0;
         for step in path.intermediate_certificates() {
             let issuer = presented.iter().find(|certificate| certificate.der == step.der());
-            demand.check_issuer(issuer.ok_or(Distrust::UnknownIssuer)?, below)?;
+            required.check_issuer(issuer.ok_or(TrustError::UnknownIssuer)?, below)?;
             below += 1;
         }
         // A renewed CA can share its name and key with an expired one in the same bundle.
         let roots = self.roots.iter().zip(&self.anchors).filter(|(_, at)| *at == path.anchor());
-        any_ok(roots.map(|(root, _)| demand.check_issuer(root, below)))
+        any_ok(roots.map(|(root, _)| required.check_issuer(root, below)))
     }
 
     /// For the leaves that webpki refuses. The chain must come in order.
-    fn walk(
+    fn verify_in_order(
         &self,
         leaf: &Certificate,
         presented: &[Certificate],
-        demand: Demand,
-    ) -> Result<(), Distrust> {
+        required: Requirements,
+    ) -> Result<(), TrustError> {
         let mut child = leaf;
         for below in 0..=presented.len() {
-            let mut roots = self.roots.iter().filter(|root| signed(child, root)).peekable();
+            let mut roots = self.roots.iter().filter(|root| is_signed_by(child, root)).peekable();
             if roots.peek().is_some() {
-                return any_ok(roots.map(|root| demand.check_issuer(root, below)));
+                return any_ok(roots.map(|root| required.check_issuer(root, below)));
             }
-            let Some(issuer) = presented.get(below).filter(|next| signed(child, next)) else {
+            let Some(issuer) = presented.get(below).filter(|next| is_signed_by(child, next)) else {
                 break;
             };
-            demand.check_issuer(issuer, below)?;
+            required.check_issuer(issuer, below)?;
             // Only a root may be too old to say that it is a CA.
             if !x509(&issuer.der).is_some_and(|issuer| issuer.is_ca()) {
                 break;
             }
             child = issuer;
         }
-        Err(Distrust::UnknownIssuer)
+        Err(TrustError::UnknownIssuer)
     }
 }
 
-/// What Go demands of every certificate in a path, the root too.
+/// What Go requires of every certificate in a path, the root too.
 #[derive(Clone, Copy)]
-struct Demand {
+struct Requirements {
     usage: Usage,
     now: SystemTime,
 }
 
-impl Demand {
-    fn check(self, certificate: &Certificate) -> Result<(), Distrust> {
+impl Requirements {
+    fn check(self, certificate: &Certificate) -> Result<(), TrustError> {
         if self.now > certificate.not_after {
-            Err(Distrust::Expired)
+            Err(TrustError::Expired)
         } else if self.now < certificate.not_before {
-            Err(Distrust::NotYetValid)
+            Err(TrustError::NotYetValid)
         } else if !certificate.allows(self.usage) {
-            Err(Distrust::MissingUsage(self.usage))
+            Err(TrustError::MissingUsage(self.usage))
         } else {
             Ok(())
         }
     }
 
     /// `below` counts the intermediates between this issuer and the leaf.
-    fn check_issuer(self, issuer: &Certificate, below: usize) -> Result<(), Distrust> {
+    fn check_issuer(self, issuer: &Certificate, below: usize) -> Result<(), TrustError> {
         self.check(issuer)?;
         let may_sign = || {
             let issuer = x509(&issuer.der)?;
@@ -191,13 +192,13 @@ impl Demand {
         };
         match may_sign() {
             Some(true) => Ok(()),
-            _ => Err(Distrust::Invalid("its issuer may not sign certificates".to_owned())),
+            _ => Err(TrustError::Invalid("its issuer may not sign certificates".to_owned())),
         }
     }
 }
 
 /// Errs towards refusal on what only webpki evaluates: name constraints, and critical extensions.
-fn signed(child: &Certificate, issuer: &Certificate) -> bool {
+fn is_signed_by(child: &Certificate, issuer: &Certificate) -> bool {
     let (Some(child), Some(issuer)) = (x509(&child.der), x509(&issuer.der)) else { return false };
     let sha1 = [OID_PKCS1_SHA1WITHRSA, OID_SHA1_WITH_RSA];
     let understood = child.extensions().iter().all(|extension| {
@@ -211,11 +212,11 @@ fn signed(child: &Certificate, issuer: &Certificate) -> bool {
         && child.verify_signature(Some(issuer.public_key())).is_ok()
 }
 
-fn any_ok(results: impl Iterator<Item = Result<(), Distrust>>) -> Result<(), Distrust> {
-    results.reduce(Result::or).unwrap_or(Err(Distrust::UnknownIssuer))
+fn any_ok(results: impl Iterator<Item = Result<(), TrustError>>) -> Result<(), TrustError> {
+    results.reduce(Result::or).unwrap_or(Err(TrustError::UnknownIssuer))
 }
 
-/// [`Demand`] checks usages, since webpki does not honour `anyExtendedKeyUsage` as Go does.
+/// [`Requirements`] checks usages, since webpki does not honour `anyExtendedKeyUsage` as Go does.
 struct UsageCheckedElsewhere;
 
 impl ExtendedKeyUsageValidator for UsageCheckedElsewhere {
@@ -224,7 +225,7 @@ impl ExtendedKeyUsageValidator for UsageCheckedElsewhere {
     }
 }
 
-impl From<webpki::Error> for Distrust {
+impl From<webpki::Error> for TrustError {
     fn from(error: webpki::Error) -> Self {
         use webpki::Error;
         match error {
@@ -246,13 +247,13 @@ mod tests {
     use super::super::testing::Issued;
     use super::*;
 
-    fn verify(root: &Issued, chain: &[&Issued]) -> Result<(), Distrust> {
+    fn verify(root: &Issued, chain: &[&Issued]) -> Result<(), TrustError> {
         let chain: Vec<_> = chain.iter().map(|issued| issued.certificate()).collect();
         let trust = Trust::new(vec![root.certificate()]).unwrap();
         trust.verify(&chain, Usage::Client, SystemTime::now())
     }
 
-    /// An ordinary leaf takes webpki's path, and one marked as a CA takes the walk.
+    /// An ordinary leaf takes webpki's path, and one marked as a CA takes `verify_in_order`.
     fn leaves(issuer: &Issued) -> [Issued; 2] {
         [issuer.issue("leaf", &[], |_| {}), issuer.issue("leaf", &[], Issued::as_ca)]
     }
@@ -263,9 +264,9 @@ mod tests {
         let middle = root.issue("middle", &[], Issued::as_ca);
         for leaf in leaves(&middle) {
             assert_eq!(verify(&root, &[&leaf, &middle]), Ok(()));
-            assert_eq!(verify(&root, &[&leaf]), Err(Distrust::UnknownIssuer));
+            assert_eq!(verify(&root, &[&leaf]), Err(TrustError::UnknownIssuer));
             let namesake = Issued::ca(|_| {});
-            assert_eq!(verify(&namesake, &[&leaf, &middle]), Err(Distrust::UnknownIssuer));
+            assert_eq!(verify(&namesake, &[&leaf, &middle]), Err(TrustError::UnknownIssuer));
         }
     }
 
@@ -308,7 +309,7 @@ mod tests {
         let root = Issued::ca(|_| {});
         let with = |usage| root.issue("leaf", &[], |leaf| leaf.extended_key_usages = vec![usage]);
         assert_eq!(verify(&root, &[&with(Purpose::Any)]), Ok(()));
-        let refusal = Err(Distrust::MissingUsage(Usage::Client));
+        let refusal = Err(TrustError::MissingUsage(Usage::Client));
         assert_eq!(verify(&root, &[&with(Purpose::ServerAuth)]), refusal);
     }
 }

@@ -64,7 +64,7 @@ async fn authorize_peer(
 ) -> Result<Option<LateCheck>, ConnectionError> {
     let by_source = source_check(client, CheckName::OriginalSourceSan, leaf, Some(client.source));
     let plainly_accepted =
-        san::without_lookups(&leaf.sans, client.source).is_some_and(san::Ruling::accepts);
+        san::without_lookups(&leaf.sans, client.source).is_some_and(san::SanDecision::accepts);
     let via_gateway = !plainly_accepted && admit_from.contains(client.source);
 
     // Membership comes first, so that a peer behind NAT never waits for look-ups that will fail.

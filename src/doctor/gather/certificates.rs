@@ -11,7 +11,7 @@ use crate::doctor::symptom::{
 };
 use crate::etcd::Url;
 use crate::etcd::settings::Launch;
-use crate::pki::{Certificate, Distrust, Identity, PkiError, Trust, Usage};
+use crate::pki::{Certificate, Identity, PkiError, Trust, TrustError, Usage};
 
 const SOON: Duration = Duration::from_secs(30 * 24 * 3600);
 
@@ -245,7 +245,7 @@ fn flaws(chain: &[Certificate], usages: &[Usage], trust: Option<&Trust>) -> Vec<
     // Asked so that only the chain can fail: for a use and at a time that the leaf is good for.
     let usage = if leaf.allows(Usage::Server) { Usage::Server } else { Usage::Client };
     let time = SystemTime::now().min(leaf.not_after).max(leaf.not_before);
-    if let Some(Err(why @ (Distrust::UnknownIssuer | Distrust::Invalid(_)))) =
+    if let Some(Err(why @ (TrustError::UnknownIssuer | TrustError::Invalid(_)))) =
         trust.map(|it| it.verify(chain, usage, time))
     {
         found.push((Flaw::Untrusted, format!("CN={}: {why}", leaf.cn)));

@@ -21,6 +21,7 @@ main() {
     install -m 755 "$binary" "$work/out/$stem"
     "$repo/scripts/image.py" --name "localhost/sourcepin:$version" --arch "$arch" --user 65532:65532 \
         --net-admin --arg run --output "$work/out/$stem.oci.tar" "/sourcepin=$binary"
+    "$repo/scripts/sbom.py" --target "$(uname -m)-unknown-linux-gnu" >"$work/out/$stem.cdx.json"
     extras "$work/sourcepin-$version"
     deb "$work/sourcepin-$version" "$work/deb"
     (cd "$work/out" && sha256sum -- * >"$work/SHA256SUMS")
@@ -38,7 +39,7 @@ extras() {
     "$binary" generate fish >"$root/completions/sourcepin.fish"
     "$binary" generate man >"$root/man/sourcepin.1"
     "$binary" generate schema | tee "$work/out/sourcepin.schema.json" >"$root/sourcepin.schema.json"
-    cp -r "$repo"/packaging/{*.yaml,kubeadm,monitoring,systemd/sourcepin{,-boot}.service} "$repo"/{config,LICENSE} "$root"
+    cp -r "$repo"/packaging/{*.yaml,ansible,kubeadm,monitoring,systemd/sourcepin{,-boot}.service} "$repo"/{config,LICENSE} "$root"
     rm "$root"/monitoring/*.test.yaml
     tar --create --sort=name --mtime="@$SOURCE_DATE_EPOCH" --owner=0 --group=0 --numeric-owner \
         --mode=u=rwX,go=rX --directory "$work" "${root##*/}" |

@@ -6,3 +6,5 @@ debian native busybox-static busybox=usr/bin/busybox
 debian trixie promtool promtool=usr/bin/promtool
 system systemd systemd-analyze=usr/bin/systemd-analyze
 conda actionlint actionlint
+# CycloneDX's own validator, for the bill of materials.
+pypi 'cyclonedx-python-lib==11.12.0 jsonschema referencing'

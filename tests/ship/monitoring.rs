@@ -1,4 +1,4 @@
-//! The alert rules and the dashboard.
+//! The scrape example, the alert rules and the dashboard.
 
 use std::process::Command;
 
@@ -12,6 +12,32 @@ fn promtool(arguments: [&str; 2]) -> Command {
     let mut command = Command::new(tool("promtool"));
     command.args(arguments);
     command
+}
+
+#[test]
+fn the_scrape_example_loads_the_alerts_and_reaches_each_master() {
+    lab::run(|lab| {
+        let example = repository("packaging/monitoring/prometheus.yaml");
+        let verdict = promtool(["check", "config"]).arg(&example).run();
+        assert!(verdict.contains("1 rule files found"), "{verdict}");
+
+        let example: Value = serde_yaml::from_str(&text(example)).unwrap();
+        let job = &example["scrape_configs"][0];
+        let alerts = text(repository("packaging/monitoring/alerts.yaml"));
+        assert!(alerts.contains(&format!("up{{job={}}}", job["job_name"])));
+
+        let cluster = Cluster::with_vip(lab, Version::V3_5);
+        let prometheus = lab.host("prometheus", &["192.168.9.10/16"]);
+        let targets = job["static_configs"][0]["targets"].as_array().unwrap();
+        assert_eq!(targets.len(), cluster.members.len());
+        for (member, target) in cluster.members.iter().zip(targets) {
+            let config =
+                format!("{}outbound:\nadmin: {{listen: '0.0.0.0:2391'}}\n", member.settings());
+            let _shim = Sourcepin::start(&member.host, &config);
+            let metrics = prometheus.get(target.as_str().unwrap(), "/metrics").unwrap();
+            assert_eq!(metrics.metric("sourcepin_pinned"), Some(1.0));
+        }
+    });
 }
 
 #[test]

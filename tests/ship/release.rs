@@ -1,5 +1,6 @@
 //! The files of a release, and the other ways to get the program.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -148,6 +149,39 @@ fn the_schema_describes_the_config() {
     for key in ["version", "source", "vips", "etcd", "outbound", "listeners", "admin"] {
         assert!(schema["properties"][key].is_object(), "{key}");
     }
+}
+
+#[test]
+fn the_bill_of_materials_is_valid_and_names_what_is_in_the_binary() {
+    let path = release::file(".cdx.json");
+    let validate = "import sys
+from cyclonedx.schema import SchemaVersion
+from cyclonedx.validation.json import JsonStrictValidator
+sys.exit(JsonStrictValidator(SchemaVersion.V1_5).validate_str(open(sys.argv[1]).read()))";
+    let mut python = Command::new("python3");
+    python.env("PYTHONPATH", repository("target/tools/pkg/cyclonedx-python-lib"));
+    python.args(["-c", validate]).arg(&path).run();
+
+    let bill: Value = serde_json::from_str(&text(path)).unwrap();
+    assert_eq!(bill["metadata"]["component"]["version"], VERSION);
+    let field = |component: &Value, name: &str| component[name].as_str().unwrap().to_owned();
+    let listed: Vec<_> = (bill["components"].as_array().unwrap().iter())
+        .map(|component| format!("{}-{}", field(component, "name"), field(component, "version")))
+        .collect();
+    for (name, is_linked) in [("glibc-", true), ("rcgen-", false), ("serde_derive-", false)] {
+        assert_eq!(listed.iter().any(|it| it.starts_with(name)), is_linked, "{name}");
+    }
+
+    // A crate that can panic leaves the path of its source in the binary.
+    let source = regex::bytes::Regex::new(r"(?-u)/registry/src/[\w.-]+/([\w.+-]+)/src/").unwrap();
+    let program = fs::read(binary()).unwrap();
+    let linked: BTreeSet<_> = source
+        .captures_iter(&program)
+        .map(|it| String::from_utf8(it[1].to_vec()).unwrap())
+        .collect();
+    assert!(linked.len() > 40, "{linked:?}");
+    let missing: Vec<_> = linked.iter().filter(|it| !listed.contains(it)).collect();
+    assert!(missing.is_empty(), "{missing:?}");
 }
 
 #[test]

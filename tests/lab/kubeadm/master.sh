@@ -26,7 +26,7 @@ main() {
 
 private_files() {
     local folder overlay
-    for folder in etc usr; do
+    for folder in etc opt usr; do
         overlay=$home/overlay/$folder
         mkdir -p "$overlay"/{upper,work}
         mount -t overlay -o "lowerdir=/$folder,upperdir=$overlay/upper,workdir=$overlay/work" "$folder" "/$folder"

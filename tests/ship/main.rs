@@ -3,6 +3,7 @@
 mod kubeadm;
 mod node;
 
+mod ansible;
 mod guards;
 mod haproxy;
 mod join;

@@ -8,3 +8,5 @@ system systemd systemd-analyze=usr/bin/systemd-analyze
 conda actionlint actionlint
 # CycloneDX's own validator, for the bill of materials.
 pypi 'cyclonedx-python-lib==11.12.0 jsonschema referencing'
+debian native 'zsh zsh-common' zsh=usr/bin/zsh
+debian native 'fish fish-common' fish=usr/bin/fish

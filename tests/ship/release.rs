@@ -109,14 +109,30 @@ fn the_deb_gives_a_binary_that_pins_with_its_unit_manual_and_completions() {
             manual.contains(r"image\-archive") && !manual.contains("sourcepin generate"),
             "{manual}"
         );
-        let complete = r#"source "$1"; COMP_WORDS=(sourcepin install --dr); COMP_CWORD=2
-                          _sourcepin sourcepin --dr install; echo "${COMPREPLY[@]}""#;
-        let completions = root.join("usr/share/bash-completion/completions/sourcepin");
-        assert_eq!(
-            Command::new("bash").args(["-c", complete, "bash"]).arg(completions).run(),
-            "--dry-run\n"
-        );
+        assert_shells_complete(&root.join("usr/share"));
     });
+}
+
+/// Each shell completes `sourcepin install --dr`, with the files below `share`.
+fn assert_shells_complete(share: &Path) {
+    let bash = r#"source bash-completion/completions/sourcepin
+                  COMP_WORDS=(sourcepin install --dr); COMP_CWORD=2
+                  _sourcepin sourcepin --dr install; echo "${COMPREPLY[@]}""#;
+    assert_eq!(Command::new("bash").args(["-c", bash]).current_dir(share).run(), "--dry-run\n");
+
+    let mut fish = Command::new(tool("fish"));
+    fish.args(["--no-config", "--command"]).current_dir(share).env("HOME", share);
+    fish.arg(
+        "source fish/vendor_completions.d/sourcepin.fish; complete -C 'sourcepin install --dr'",
+    );
+    let offered = fish.run();
+    assert!(offered.starts_with("--dry-run\t"), "{offered}");
+
+    let mut zsh = Command::new("timeout");
+    zsh.arg("60").arg(tool("zsh")).arg("-f").arg(repository("tests/ship/complete.zsh"));
+    zsh.arg(repository("target/tools/pkg/zsh")).arg(share.join("zsh/vendor-completions"));
+    let line = zsh.arg("sourcepin install --dr").run();
+    assert!(line.contains("<sourcepin install --dry-run >"), "{line:?}");
 }
 
 /// A static glibc does some things another way, and the sandbox may forbid that way.

@@ -9,7 +9,7 @@ use clap::Args;
 use ipnet::IpNet;
 
 use super::{Exit, block_on, fail, print};
-use crate::doctor::saved::{self, LoadError};
+use crate::doctor::saved::{self, FactsFileError};
 use crate::doctor::{self, Node, Pasted, Reader, Report, Request, Unreached, ssh};
 use crate::etcd::Url;
 use crate::pki::Host;
@@ -123,7 +123,7 @@ pub(super) fn doctor(args: DoctorArgs) -> Exit {
 }
 
 fn write_facts(node: &Node, path: &Path) -> Exit {
-    let written = saved::write(node).map_err(io::Error::from).and_then(|facts| {
+    let written = saved::write(node).and_then(|facts| {
         if path == "-" {
             print(&facts);
             return Ok(());
@@ -155,7 +155,7 @@ pub(super) fn explain(mut args: ExplainArgs) -> Exit {
 }
 
 /// Adds a file's saved facts to `nodes`, and gives all other text to `reader`.
-fn read(path: &Path, reader: &mut Reader, nodes: &mut Vec<Node>) -> Result<(), LoadError> {
+fn read(path: &Path, reader: &mut Reader, nodes: &mut Vec<Node>) -> Result<(), FactsFileError> {
     if path == "-" && io::stdin().is_terminal() {
         eprintln!("Paste the text, then press Ctrl-D.");
     }
@@ -165,13 +165,17 @@ fn read(path: &Path, reader: &mut Reader, nodes: &mut Vec<Node>) -> Result<(), L
     input.by_ref().take(saved::HEAD_BYTES).read_to_end(&mut head)?;
     text::decoding(&head[..]).read_to_end(&mut decoded)?;
     let whole = head.as_slice().chain(input);
-    if !saved::is_facts(&decoded) {
-        return Ok(reader.read(whole)?);
-    }
-    let (saved, other_text) = saved::read(text::decoding(whole))?;
+    let (saved, other_text) = if saved::is_facts(&decoded) {
+        saved::read(text::decoding(whole))?
+    } else {
+        let mut text = saved::UntilFacts::new(whole);
+        reader.read(&mut text)?;
+        let Some(facts) = text.into_facts() else { return Ok(()) };
+        saved::read(facts)?
+    };
     nodes.extend(saved);
     if nodes.len() > saved::MAX_NODES {
-        return Err(LoadError::TooManyNodes);
+        return Err(FactsFileError::TooManyNodes);
     }
     Ok(reader.read(other_text.as_bytes())?)
 }

@@ -10,7 +10,7 @@ mod status;
 mod table;
 
 use std::fmt::Display;
-use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::io::{self, ErrorKind, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -137,12 +137,6 @@ fn fail(exit: Exit, why: impl Display) -> Exit {
 
 fn warn(what: impl Display) {
     let _ = writeln!(io::stderr(), "warning: {what}");
-}
-
-/// Whether standard output is a terminal whose user has not asked for plain text.
-#[allow(dead_code)]
-fn use_colour() -> bool {
-    io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
 }
 
 fn vip(text: &str) -> Result<ipnet::IpNet, &'static str> {

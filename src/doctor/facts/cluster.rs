@@ -8,8 +8,9 @@ use super::members::{EndpointList, Member, own_peer_urls, own_urls};
 use super::node::Node;
 use super::pasted::Pasted;
 use crate::distribution::Distribution;
-use crate::doctor::symptom::{Event, Holder, Symptom};
+use crate::doctor::symptom::{Event, Symptom};
 use crate::etcd::{Settings, Url};
+use crate::node::NodeAddress;
 use crate::pki::{Host, Sans};
 use crate::vips::Vip;
 
@@ -93,21 +94,17 @@ impl Facts {
     pub(crate) fn is_current(&self, node: &Node, logged: &LoggedEvent) -> bool {
         let Some(gathered) = &node.gathered else { return false };
         let age = gathered.time.since(logged.last_seen);
-        let caller = match &logged.event.symptom {
-            Symptom::SourceRefused { source, sans, .. } => {
-                source.and_then(|it| self.stored_at(it)).or_else(|| self.owner_of(sans))
-            }
-            Symptom::Flawed { holder: Holder::Caller(party), .. }
-            | Symptom::Disliked(Holder::Server(party))
-            | Symptom::PlaintextFrom(party)
-            | Symptom::HungUp(party) => party.ip().and_then(|it| self.stored_at(it)),
-            Symptom::Flawed { holder: Holder::Logger(_), .. } => None,
-            // The rest are errors that stop etcd as it starts.
-            _ => return age <= RESTARTS_WITHIN && !node.etcd_is_up(),
-        };
         let is_repeated = age <= RECURS_WITHIN && logged.event.count >= FEWEST_REPEATS;
+        let at_source = logged.caller().and_then(|it| self.stored_at(it));
+        let caller = match &logged.event.symptom {
+            Symptom::HungUp(_) => return is_repeated,
+            Symptom::SourceRefused { sans, .. } => at_source.or_else(|| self.owner_of(sans)),
+            Symptom::Flawed { .. } | Symptom::Disliked(_) | Symptom::PlaintextFrom(_) => at_source,
+            // Most others are errors that stop etcd as it starts.
+            _ if !node.etcd_is_up() => return age <= RESTARTS_WITHIN,
+            _ => None,
+        };
         match caller {
-            _ if matches!(logged.event.symptom, Symptom::HungUp(_)) => is_repeated,
             Some(member) if self.was_accepted_since(node, member, logged) => false,
             // A refused joiner exits, so its last attempt may be long past.
             Some(member) if member.name.is_empty() => true,
@@ -164,9 +161,16 @@ impl Facts {
         let declared = self.vips().find(|vip| vip.addresses.contains(&address));
         declared.map(|vip| vip.origin.clone()).or_else(|| {
             let own = self.node_with(address)?.network.address(address)?;
-            let labelled = own.label.as_ref().is_some_and(|label| label.ends_with("vip"));
-            (labelled || own.device.starts_with("vrrp.")).then(|| own.to_string())
+            is_marked_as_vip(own).then(|| own.to_string())
         })
+    }
+
+    /// The VIPs that are on `node` now.
+    pub(crate) fn vips_on(&self, node: &Node) -> Vec<IpAddr> {
+        let is_declared = |address| self.vips().any(|vip| vip.addresses.contains(&address));
+        let held = node.network.usable_addresses();
+        let held = held.filter(|own| is_marked_as_vip(own) || is_declared(own.address));
+        held.map(|own| own.address).collect()
     }
 
     pub(crate) fn distribution(&self) -> Option<Distribution> {
@@ -300,6 +304,12 @@ impl Facts {
             Place { name: Some(host.to_string()), node: None }
         }
     }
+}
+
+/// By a label such as `eth0:vip`, or by being on the device of keepalived's `use_vmac`.
+fn is_marked_as_vip(own: &NodeAddress) -> bool {
+    own.label.as_ref().is_some_and(|label| label.ends_with("vip"))
+        || own.device.starts_with("vrrp.")
 }
 
 /// Each pasted network is a node, with the pasted settings that name one of its addresses.

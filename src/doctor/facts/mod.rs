@@ -8,6 +8,7 @@ mod members;
 mod node;
 mod pasted;
 pub(crate) mod saved;
+mod sourcepin;
 
 pub(super) use self::cluster::{Facts, Observation, Place, VIP_FLAG};
 pub(super) use self::encoding::Timestamp;
@@ -17,5 +18,6 @@ pub(super) use self::members::{
     EndpointList, Member, is_wildcard, own_peer_urls, own_urls, parse_net,
 };
 pub(crate) use self::node::Node;
-pub(super) use self::node::{DialCertificate, Gathered, Joining, Running};
+pub(super) use self::node::{DialCertificate, Gathered, Joining};
 pub(crate) use self::pasted::Pasted;
+pub(super) use self::sourcepin::{PeerSource, Running, Sourcepin};

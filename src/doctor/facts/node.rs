@@ -9,6 +9,7 @@ use super::encoding::{self, Timestamp};
 use super::link::Link;
 use super::log::RecentLog;
 use super::members::{EndpointList, Member, is_wildcard, own_peer_urls};
+use super::sourcepin::Sourcepin;
 use crate::config::Config;
 use crate::distribution::Distribution;
 use crate::doctor::network::Network;
@@ -82,25 +83,6 @@ pub(crate) struct Joining {
 pub(crate) struct DialCertificate {
     pub(crate) sans: Sans,
     pub(crate) not_after: Timestamp,
-}
-
-/// What sourcepin is set to do on the node, and what it does.
-#[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub(crate) struct Sourcepin {
-    pub(crate) config: Option<PathBuf>,
-    /// Where the config's `tunnel` listens.
-    pub(crate) tunnel: Option<SocketAddr>,
-    pub(crate) listeners: Vec<SocketAddr>,
-    pub(crate) running: Option<Running>,
-}
-
-/// A sourcepin process that answers on its admin port.
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Running {
-    pub(crate) version: String,
-    /// It pins etcd's peer dials, and follows changes of addresses and members.
-    pub(crate) pins: bool,
 }
 
 impl Node {
@@ -181,11 +163,5 @@ impl Node {
             .into_iter()
             .filter(|(_, urls)| !urls.is_empty())
             .map(|(name, urls)| EndpointList { name, urls: urls.clone() })
-    }
-}
-
-impl Sourcepin {
-    pub(crate) fn listens_on(&self, port: u16) -> bool {
-        self.listeners.iter().any(|listener| listener.port() == port)
     }
 }

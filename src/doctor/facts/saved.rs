@@ -25,7 +25,7 @@ struct Document<N> {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum LoadError {
+pub(crate) enum FactsFileError {
     #[error(transparent)]
     Io(#[from] io::Error),
     #[error("it is over the limit of {} MiB for a facts file", MAX_BYTES >> 20)]
@@ -50,9 +50,12 @@ pub(crate) enum LoadError {
     NoTime,
 }
 
-pub(crate) fn write(node: &Node) -> serde_json::Result<String> {
+/// Fails rather than write a file that `read` would refuse.
+pub(crate) fn write(node: &Node) -> Result<String, FactsFileError> {
     let document = Document { format: FORMAT.to_owned(), version: VERSION, node };
-    Ok(inert_json(&(serde_json::to_string_pretty(&document)? + "\n")))
+    let text = serde_json::to_string_pretty(&document).map_err(io::Error::from)?;
+    let text = inert_json(&(text + "\n"));
+    if text.len() as u64 > MAX_BYTES { Err(FactsFileError::TooLarge) } else { Ok(text) }
 }
 
 /// Whether a file that starts with `head`, in UTF-8, is a facts file, though perhaps a cut one.
@@ -63,10 +66,10 @@ pub(crate) fn is_facts(head: &[u8]) -> bool {
 }
 
 /// The nodes in `input`, which is UTF-8, and the text around them, such as a login's banner.
-pub(crate) fn read(input: impl Read) -> Result<(Vec<Node>, String), LoadError> {
+pub(crate) fn read(input: impl Read) -> Result<(Vec<Node>, String), FactsFileError> {
     let mut bytes = Vec::new();
     if input.take(MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_BYTES {
-        return Err(LoadError::TooLarge);
+        return Err(FactsFileError::TooLarge);
     }
     let text = String::from_utf8_lossy(&bytes);
     let (mut rest, mut nodes, mut around) = (&*text, Vec::new(), String::new());
@@ -76,35 +79,75 @@ pub(crate) fn read(input: impl Read) -> Result<(Vec<Node>, String), LoadError> {
         let (node, length) = first_document(&rest[start..])?;
         nodes.push(node);
         if nodes.len() > MAX_NODES {
-            return Err(LoadError::TooManyNodes);
+            return Err(FactsFileError::TooManyNodes);
         }
         rest = &rest[start + length..];
     }
     if nodes.is_empty() || is_facts(rest.as_bytes()) {
-        return Err(LoadError::CutShort);
+        return Err(FactsFileError::CutShort);
     }
     Ok((nodes, around + rest))
 }
 
+/// Passes text on until a facts document begins in it.
+pub(crate) struct UntilFacts<R> {
+    input: R,
+    /// The last bytes that were passed on, or else the start of the document.
+    held: Vec<u8>,
+    has_found: bool,
+}
+
+impl<R: Read> UntilFacts<R> {
+    /// More than lies between a document's `{` and the end of the format's name.
+    const OVERLAP: usize = 64;
+
+    pub(crate) fn new(input: R) -> Self {
+        Self { input, held: Vec::new(), has_found: false }
+    }
+
+    /// The input from the start of the document, if there was one.
+    pub(crate) fn into_facts(self) -> Option<impl Read> {
+        self.has_found.then(|| io::Cursor::new(self.held).chain(self.input))
+    }
+}
+
+impl<R: Read> Read for UntilFacts<R> {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        if self.has_found {
+            return Ok(0);
+        }
+        let (count, passed) = (self.input.read(out)?, self.held.len());
+        self.held.extend_from_slice(&out[..count]);
+        let start = memchr::memmem::find_iter(&self.held, FORMAT).find_map(|at| {
+            let from = at.saturating_sub(Self::OVERLAP - FORMAT.len() - 1);
+            let start = from + memchr::memrchr(b'{', &self.held[from..at])?;
+            is_facts(&self.held[start..at + FORMAT.len()]).then_some(start)
+        });
+        self.has_found = start.is_some();
+        self.held.drain(..start.unwrap_or(self.held.len().saturating_sub(Self::OVERLAP)));
+        Ok(start.map_or(count, |start| start.saturating_sub(passed)))
+    }
+}
+
 /// The node, and the length of its document.
-fn first_document(text: &str) -> Result<(Node, usize), LoadError> {
+fn first_document(text: &str) -> Result<(Node, usize), FactsFileError> {
     // The version is read first, since another version may have any other shape.
     let mut stream = serde_json::Deserializer::from_str(text).into_iter();
     let outline: Document<Option<IgnoredAny>> = match stream.next() {
         Some(Ok(outline)) => outline,
-        Some(Err(error)) if !error.is_eof() => return Err(LoadError::Damaged(error)),
-        _ => return Err(LoadError::CutShort),
+        Some(Err(error)) if !error.is_eof() => return Err(FactsFileError::Damaged(error)),
+        _ => return Err(FactsFileError::CutShort),
     };
     if outline.version != VERSION {
-        return Err(LoadError::OtherVersion(outline.version));
+        return Err(FactsFileError::OtherVersion(outline.version));
     }
     let length = stream.byte_offset();
     let Document::<Node> { node, .. } =
-        serde_json::from_str(&text[..length]).map_err(LoadError::Damaged)?;
+        serde_json::from_str(&text[..length]).map_err(FactsFileError::Damaged)?;
     if !node.is_gathered() {
-        Err(LoadError::NoTime)
+        Err(FactsFileError::NoTime)
     } else if items(&node) > MAX_ITEMS {
-        Err(LoadError::TooManyItems)
+        Err(FactsFileError::TooManyItems)
     } else {
         Ok((node, length))
     }
@@ -121,6 +164,9 @@ fn items(node: &Node) -> usize {
         node.links.len(),
         node.events.len(),
         node.log.events.len(),
+        node.sourcepin.incomplete.len(),
+        node.sourcepin.running.as_ref().map_or(0, |running| running.peer_sources.len()),
+        node.notes.len(),
     ];
     members + lists.iter().sum::<usize>()
 }

@@ -120,8 +120,7 @@ fn steps(remedy: &Remedy, target: &Target<'_>) -> Vec<Step> {
         Remedy::CheckListener => proxy::check_listener(),
         Remedy::ProbeMetricsPort => network::probe_metrics_port(),
         Remedy::CheckLoad => network::check_load(),
-        Remedy::Reinstall => vec![source::install(target, "Complete the installation")],
-        Remedy::StartSourcepin => proxy::start_sourcepin(target),
+        Remedy::CompleteProtection(cure) => proxy::complete_protection(cure),
         Remedy::Alternative(remedy) => step::alternatively(steps(remedy, target)),
         Remedy::MendCause { id } => {
             vec![Step::new(format!("Mend the \"{id}\" finding first: this one follows from it"))]

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use super::etcd_flags::Rancher;
 use super::step::Step;
 use super::target::Target;
-use crate::distribution::{Distribution, InstallMethod};
+use crate::distribution::Distribution;
 use crate::pki::Host;
 use crate::text::shell_quote;
 
@@ -75,15 +75,20 @@ pub(super) fn check_listener() -> Vec<Step> {
     vec![Step::new(action).run("sourcepin status")]
 }
 
-pub(super) fn start_sourcepin(target: &Target<'_>) -> Vec<Step> {
-    let step = match target.distribution.map(|distribution| distribution.layout().install) {
-        Some(InstallMethod::Systemd) => {
-            Step::new("Start sourcepin").run("systemctl enable --now sourcepin")
+/// `cure` is a clause, with any command in backquotes. It may come from a facts file, so only
+/// sourcepin's own commands are offered for pasting.
+pub(super) fn complete_protection(cure: &str) -> Vec<Step> {
+    const COMMANDS: [(&str, &str); 4] = [
+        ("sudo sourcepin install", "Install sourcepin, which adds whatever is missing"),
+        ("sudo sourcepin refresh", "Bring the pod's copies up to date"),
+        ("sudo systemctl start sourcepin", "Start sourcepin"),
+        ("sourcepin status", "See what sourcepin says of the cause"),
+    ];
+    let named = cure.split('`').nth(1);
+    vec![match COMMANDS.into_iter().find(|(command, _)| named == Some(command)) {
+        Some((command, action)) if cure == format!("run `{command}`") => {
+            Step::new(action).run(command)
         }
-        Some(InstallMethod::StaticPod(_)) => {
-            Step::new("See why sourcepin's pod does not run").run("crictl ps -a --name sourcepin")
-        }
-        _ => Step::new("Start sourcepin, and read its log if it stops again"),
-    };
-    vec![step]
+        known => Step::new(format!("To complete it: {cure}")).run_all(known.map(|it| it.0)),
+    }]
 }

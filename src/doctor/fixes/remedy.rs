@@ -152,9 +152,8 @@ pub(in crate::doctor) enum Remedy {
     /// A TCP health check fills the log.
     ProbeMetricsPort,
     CheckLoad,
-    /// sourcepin's installation is incomplete.
-    Reinstall,
-    StartSourcepin,
+    /// sourcepin's installation is incomplete, and these words say what to do.
+    CompleteProtection(String),
     /// Another cure, to use in place of the remedies before it.
     Alternative(Box<Remedy>),
     /// The finding is an effect of the one with this id.

@@ -6,6 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use super::collector::Collector;
 use crate::doctor::network::{Network, Route};
 use crate::node::{Action, Family, Netlink, RouteFilter, RouteKind};
+use crate::route::Installed;
 
 /// Knows nothing where netlink is not to be had.
 pub(super) struct Kernel(Option<Netlink>);
@@ -30,6 +31,12 @@ impl Kernel {
 
     pub(super) async fn source(&self, destination: SocketAddr) -> Option<IpAddr> {
         Some(self.0.as_ref()?.path(destination).await.ok()?.source)
+    }
+
+    /// Whether sourcepin's route is installed.
+    pub(super) async fn has_route(&self) -> bool {
+        let Some(netlink) = &self.0 else { return false };
+        !Installed::read(netlink).await.ports.is_empty()
     }
 
     /// Whether the kernel takes the source from a table for this port. Such a table does not

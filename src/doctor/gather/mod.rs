@@ -14,7 +14,7 @@ mod sourcepin;
 pub(crate) mod ssh;
 mod verdict;
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::SystemTime;
 
 use tokio::time::Instant;
@@ -29,6 +29,9 @@ use self::settings::USUAL_PEER_PORT;
 use super::facts::{Gathered, Node, Timestamp, is_wildcard, own_peer_urls};
 use super::symptom::Symptom;
 use crate::etcd::Resolver;
+
+/// A longer routing table is cut down to the routes that bear on etcd.
+const MAX_ROUTES: usize = 512;
 
 /// Fails only where a file that the request names is wrong.
 pub(crate) async fn gather(request: &Request) -> Result<Node, RequestError> {
@@ -56,7 +59,7 @@ pub(crate) async fn gather(request: &Request) -> Result<Node, RequestError> {
     );
     verdict::record(&credentials, dials, &mut collector);
     check_subnet(&kernel, &mut collector).await;
-    sourcepin::record(status, found.config.as_ref(), &mut collector);
+    sourcepin::record(status, found.config.as_ref(), kernel.has_route().await, &mut collector);
     if collector.node.etcd_is_up() {
         let ports: Vec<u16> =
             collector.node.etcd.listen_peer_urls.iter().map(|it| it.port).collect();
@@ -72,7 +75,23 @@ pub(crate) async fn gather(request: &Request) -> Result<Node, RequestError> {
             _ => {}
         }
     }
+    drop_unrelated_routes(&mut collector.node);
     Ok(collector.node)
+}
+
+/// A node that speaks BGP can have more routes than a facts file may hold.
+fn drop_unrelated_routes(node: &mut Node) {
+    if node.network.routes.len() <= MAX_ROUTES {
+        return;
+    }
+    let dialled = node.links.iter().filter_map(|link| link.address);
+    let vips = node.vips.iter().map(|vip| vip.addresses.addr());
+    let wanted: Vec<IpAddr> = dialled.chain(vips).chain(node.advertised()).collect();
+    node.network.routes.retain(|route| {
+        route.gateway.is_none() && route.source.is_some()
+            || route.destination.prefix_len() == 0
+            || wanted.iter().any(|address| route.destination.contains(address))
+    });
 }
 
 /// The failure that etcd would meet as it starts.

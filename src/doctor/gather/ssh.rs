@@ -24,7 +24,7 @@ pub(crate) enum SshError {
     #[error(transparent)]
     Command(CommandError),
     #[error(transparent)]
-    Facts(#[from] saved::LoadError),
+    Facts(#[from] saved::FactsFileError),
 }
 
 /// Runs `sourcepin doctor --save -` on `host`, with the request's VIPs and endpoints. Its files

@@ -63,15 +63,18 @@ fn escape(text: &str) -> String {
 }
 
 fn coverage(facts: &Facts, gathered: &[&Node], is_unrecognised: bool) -> Coverage {
+    let lacks_facts = |member| !facts.node_of(member).is_some_and(Node::is_gathered);
     if is_unrecognised {
         Coverage::Nothing
     } else if gathered.is_empty() {
-        Coverage::Whole
+        if facts.text.has_etcd_log { Coverage::Whole } else { Coverage::Partial }
     } else if gathered.iter().all(|node| node.joining.is_some()) {
         Coverage::BeforeJoin
     } else if facts.etcds().next().is_none() {
         Coverage::Nothing
-    } else if gathered.iter().any(|node| !node.notes.is_empty()) {
+    } else if gathered.iter().any(|node| !node.notes.is_empty())
+        || (gathered.len() > 1 && facts.members.iter().any(lacks_facts))
+    {
         Coverage::Partial
     } else {
         Coverage::Whole

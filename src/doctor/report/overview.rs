@@ -67,12 +67,11 @@ fn rows(facts: &Facts) -> Vec<Row<'_>> {
 fn node_row(facts: &Facts, row: &Row<'_>) -> NodeRow {
     let known = NodeRow { name: row.name.clone(), address: row.address, ..NodeRow::default() };
     let Some(node) = row.node else { return known };
-    let held = node.network.usable_addresses().map(|own| own.address);
     let mut peers = facts.peer_addresses();
     peers.retain(|peer| !node.has(*peer));
     NodeRow {
         gathered_at: node.gathered.as_ref().map(|it| it.time),
-        vips: Some(held.filter(|it| facts.vip_origin(*it).is_some()).collect()),
+        vips: Some(facts.vips_on(node)),
         pinned: Some(!peers.is_empty() && peers.iter().all(|peer| node.is_pinned_toward(*peer))),
         sourcepin: node.sourcepin.running.as_ref().map(|it| Escaped(&it.version).to_string()),
         certificate_expires: node.dial_certificate.as_ref().map(|it| it.not_after),

@@ -297,6 +297,7 @@ pub(super) fn disliked<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>) {
             .seen(seen.event)
             .remedy(Remedy::InspectCertificate(Certificate::Of(role)))
             .may_follow(Relation::SameNode, ALERT_CAUSES)
+            .may_follow(Relation::SameNode, &[KeyMismatch, CertificateFileUnusable])
             .may_follow(Relation::Anywhere, ALERT_CAUSES)
             .may_follow(Relation::Anywhere, &[CertificateFileUnusable]);
         out.push(finding);

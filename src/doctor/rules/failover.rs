@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use super::describe;
 use crate::doctor::facts::{Facts, Node};
-use crate::doctor::finding::FindingId::{WrongSource, WrongSourceOnFailover};
+use crate::doctor::finding::FindingId::{VipAsIdentity, WrongSource, WrongSourceOnFailover};
 use crate::doctor::finding::Severity::{Info, Warning};
 use crate::doctor::finding::{Finding, Relation};
 use crate::doctor::fixes::Remedy;
@@ -62,6 +62,6 @@ fn predict<'a>(
         .because(format!("{}: {address}{prefix}", vip.origin))
         .because_all(route.map(|route| format!("the route to {peer} now: {route}")))
         .remedy(Remedy::CorrectSource { wrong, right, vip_origin })
-        .may_follow(Relation::SameSubject, &[WrongSource]);
+        .may_follow(Relation::SameSubject, &[WrongSource, VipAsIdentity]);
     Some(finding)
 }

@@ -12,8 +12,7 @@ use crate::doctor::fixes::Remedy;
 pub(super) fn wrong_address<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>) {
     for node in &facts.nodes {
         let Some(joining) = &node.joining else { continue };
-        let dials = node.peer_links().filter_map(|link| link.address.zip(link.source));
-        let dials: Vec<_> = dials.chain(joining.neighbour).collect();
+        let dials = dials(facts, node, joining);
         if let Some(finding) = unfit_to_advertise(facts, node, joining, dials.first()) {
             out.push(finding);
             continue;
@@ -22,6 +21,19 @@ pub(super) fn wrong_address<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>) {
             out.push(other_source(facts, node, joining, peer, source));
         }
     }
+}
+
+/// Each peer with the source of a dial to it: those that were dialled, else those that other nodes'
+/// facts name, else a neighbouring address.
+fn dials(facts: &Facts, node: &Node, joining: &Joining) -> Vec<(IpAddr, IpAddr)> {
+    let made = node.peer_links().filter_map(|link| link.address.zip(link.source));
+    let known = facts.peer_addresses().into_iter();
+    let predicted = known
+        .filter(|peer| !node.has(*peer) && !node.is_pinned_toward(*peer))
+        .filter_map(|peer| Some((peer, node.network.source_for(peer)?)));
+    let mut choices =
+        [made.collect(), predicted.collect(), Vec::from_iter(joining.neighbour)].into_iter();
+    choices.find(|dials| !dials.is_empty()).unwrap_or_default()
 }
 
 /// The advertised address is a VIP, or is not on the node.
@@ -64,14 +76,15 @@ fn other_source<'a>(
     let advertise = joining.advertise;
     let device_of = |address| node.network.address(address).map(|own| &own.device);
     let is_near = node.network.address(advertise).is_some_and(|own| own.net().contains(&peer));
-    let dial = if joining.neighbour.is_some() {
+    let is_supposed = joining.neighbour.is_some() && !facts.peer_addresses().contains(&peer);
+    let dial = if is_supposed {
         format!("no peer was named; a dial to one at {peer} would leave from {source}")
     } else {
         format!("a dial to {peer} leaves from {source}")
     };
     let is_vip = facts.vip_origin(source).is_some();
     if is_near || device_of(advertise) == device_of(source) {
-        let is_sure = is_vip || joining.neighbour.is_none();
+        let is_sure = is_vip || !is_supposed;
         let severity = if is_sure { Error } else { Warning };
         return wrong_source(facts, node, source, advertise, severity).because(dial);
     }

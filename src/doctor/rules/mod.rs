@@ -10,9 +10,11 @@ mod join;
 mod likeliest;
 mod membership;
 mod probes;
+mod protection;
 mod proxy;
 mod reach;
 mod refusals;
+mod running;
 mod scheme;
 mod source;
 
@@ -28,9 +30,11 @@ const RULES: &[Rule] = &[
     identity::peer_address_local,
     membership::peer_url_mismatch,
     join::wrong_address,
+    running::local_nat,
     refusals::refused_source,
     source::predicted_from_tables,
     source::certified_vip,
+    running::peer_sources,
     coverage::loopback_only,
     coverage::not_covered,
     coverage::name_mismatch,
@@ -46,6 +50,7 @@ const RULES: &[Rule] = &[
     reach::unreachable,
     refusals::join_stalled,
     identity::san_check_disabled,
+    protection::incomplete,
     probes::port_probes,
 ];
 

@@ -2,7 +2,7 @@
 
 use super::describe;
 use super::refusals::REFUSALS;
-use crate::doctor::facts::{DialResult, Facts, Node, Observation};
+use crate::doctor::facts::{DialResult, Facts, Node, Observation, own_peer_urls};
 use crate::doctor::finding::FindingId::{self, *};
 use crate::doctor::finding::Severity::{Error, Info, Warning};
 use crate::doctor::finding::{Finding, Relation};
@@ -61,7 +61,14 @@ fn at_own_url<'a>(
     let place = facts.place_of(node);
     let on = describe::on(&place);
     let is_mute = obstacle == Obstacle::Mute && server.side == Some(Side::Client);
-    if !node.etcd_is_up() {
+    // An etcd that is frozen, as by a dead disk, still has its ports open.
+    let holds_a_port = node.events.iter().any(|event| {
+        matches!(&event.symptom, Symptom::Unreachable(at, Obstacle::Mute)
+            if own_peer_urls(&node.etcd).any(|url| at.is(url)))
+    });
+    if !node.etcd_is_up() && holds_a_port {
+        None
+    } else if !node.etcd_is_up() {
         let finding = Info.finding(PeerUnreachable, place, format!("etcd is not running{on}."));
         Some(finding.remedy(Remedy::ReadEtcdLog).may_follow(Relation::SameNode, STOP_ETCD))
     } else if is_mute && !node.answers_on(&node.etcd.listen_client_urls) {

@@ -1,2 +1,2 @@
-# The healthy cluster is made by real kubeadm.
-TOOL_GROUPS += kube
+# The tests of `doctor` run real kubeadm, sshd and journalctl.
+TOOL_GROUPS += kube doctor

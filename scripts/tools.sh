@@ -39,7 +39,7 @@ debian() {
     apt_prepare "$release"
     unpack "$release" "$root" "${packages[@]}"
     for entry; do
-        if lacks_libraries "$tools/$root/${entry#*=}"; then
+        if lacks_libraries "$tools/$root/${entry#*=}" || lacks_libraries "$tools/$root/${entry#*=usr/}"; then
             unpack_libraries "$release" "$root" "${packages[@]}"
             break
         fi

@@ -3,7 +3,7 @@
 use std::fs;
 
 use crate::support::*;
-use lab::{ADDRESSES, Host, Process, Run, VIP, Version, binary, eventually, tool};
+use lab::{ADDRESSES, Host, Process, Run, Sourcepin, VIP, Version, binary, eventually, tool};
 
 fn kubeadm(host: &Host, address: &str, phases: &[&str]) {
     let members: Vec<String> =
@@ -62,8 +62,9 @@ fn a_kubeadm_cluster_is_found_healthy_with_no_flags() {
             });
         }
         let assert_healthy = || {
-            for host in &hosts {
-                let report = doctor_on(host, "");
+            for (host, etcd) in hosts.iter().zip(&etcds) {
+                write_pod_log(host, &etcd.stderr());
+                let report = crate::trio::answered(|| doctor_on(host, ""));
                 assert!(report.findings.is_empty() && report.notes.is_empty(), "{report:#?}");
                 assert_eq!(report.links.len(), 5, "{report:#?}");
                 assert!(report.links.iter().all(|link| link["verdict"] == "ok"), "{report:#?}");
@@ -103,6 +104,28 @@ fn a_kubeadm_cluster_is_found_healthy_with_no_flags() {
                 && text.ends_with("No address or certificate fault found.\n"),
             "{text}"
         );
+
+        // The VIP now has the prefix that breaks an unprotected holder.
+        let config = "version: 1\netcd: {settings: auto}\noutbound:\ninbound:\nadmin:\n";
+        let protections = hosts.each_ref().map(|host| {
+            host.write(
+                "etc/keepalived/keepalived.conf",
+                keepalived.replace(VIP, &format!("{VIP}/22")),
+            );
+            let sourcepin = Sourcepin::spawn_with(host, on_node(host, binary()), config);
+            sourcepin.wait_ready();
+            sourcepin
+        });
+        hosts[0].ip(&format!("address add {VIP}/22 dev eth0"));
+        for host in &hosts {
+            let report = crate::trio::answered(|| doctor_on(host, ""));
+            report.assert_clean();
+            report.get("protection-incomplete").is("info").says("nothing pins at boot");
+        }
+        hosts[0].ip(&format!("address del {VIP}/22 dev eth0"));
+        drop(protections);
+        hosts[0].command(binary()).arg("unpin").run();
+        hosts[0].write("etc/keepalived/keepalived.conf", &keepalived);
 
         // Root without its capabilities cannot read a file of mode 0, as a user cannot read root's.
         let secrets = "cd \"$0\" && chmod 0 manifests/* pki/*.key pki/etcd/*.key";

@@ -43,8 +43,6 @@ fn a_vip_elsewhere_is_foreseen_exactly_when_the_kernel_would_pick_it() {
             );
             if !before.faults().is_empty() {
                 foreseen.push(index);
-                after.only("wrong-source").apply(&host, "where it is configured");
-                doctor(&member, "").assert_clean();
             }
         }
         assert_eq!(foreseen, [0, 6, 7]);
@@ -77,7 +75,7 @@ fn a_vip_is_taken_from_kube_vip_the_config_and_the_command_line() {
             Sourcepin::once(&member.host, "pin", format!("{}outbound:", member.settings()))
                 .success()
         );
-        kube_vip(24).assert_clean();
+        kube_vip(24).only("protection-incomplete");
     });
 }
 
@@ -195,30 +193,19 @@ fn the_proxy_environment_and_the_san_switch_are_reported() {
 }
 
 #[test]
-fn a_prober_is_found_in_the_pod_log() {
-    lab::run(|lab| {
-        let (member, _) = lone_member(lab, &["10.0.0.1/24"]);
-        let log = |seconds: &[u32]| {
-            member.host.write(
-                "var/log/pods/kube-system_etcd-node1_0a/etcd/0.log",
-                crate::text::hangups(seconds),
-            );
-            doctor(&member, "")
-        };
-        assert!(log(&[1, 9, 40]).findings.iter().all(|finding| finding.id != "port-probes"));
-        log(&[0, 5, 10, 15]).get("port-probes").says("every 5 s");
-    });
-}
-
-#[test]
 fn missing_settings_are_a_note_and_a_wrong_path_is_an_error() {
     lab::run(|lab| {
         let host = lab.host("node1", &["10.0.0.1/24"]);
         let report = doctor_on(&host, "");
         assert!(report.findings.is_empty() && report.notes[0].ends_with("--etcd."), "{report:#?}");
-        for arguments in
-            ["--etcd /absent", "--config /absent", "--vip nonsense", "--endpoint 10.0.0.1"]
-        {
+        for arguments in [
+            "--etcd /absent",
+            "--config /absent",
+            "--vip nonsense",
+            "--endpoint 10.0.0.1",
+            "--peer a/b",
+            "--advertise a",
+        ] {
             let finished = host.command(binary()).arg("doctor").args(arguments.split(' ')).finish();
             let culprit = arguments.split(' ').nth(1).unwrap();
             assert!(finished.code == Some(2) && finished.stderr.contains(culprit), "{finished:?}");

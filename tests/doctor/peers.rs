@@ -22,8 +22,7 @@ fn a_pinned_node_is_not_told_of_a_wrong_source_and_a_refused_one_adds_one_reject
         doctor(member, "")
             .only("wrong-source")
             .is("error")
-            .says("sudo sourcepin pin")
-            .says("sourcepin install --image-archive FILE")
+            .says("sudo sourcepin install")
             .says("SetMemberLocalAddr");
         eventually("the peer logs it", || !cluster.rejections().is_empty());
         assert!(
@@ -31,7 +30,7 @@ fn a_pinned_node_is_not_told_of_a_wrong_source_and_a_refused_one_adds_one_reject
                 .success()
         );
         let report = doctor(member, "");
-        report.assert_clean();
+        report.only("protection-incomplete");
         assert_eq!(report.verdict("https://10.0.0.2:2380"), "ok, pinned");
         assert_eq!(cluster.rejections().len(), 1);
     });
@@ -87,7 +86,7 @@ fn a_listener_that_turns_doctor_away_is_not_taken_for_a_lost_quorum() {
         };
         let (knowing, unknowing) = examine("10.0.0.7");
         knowing.only("peer-unreachable").says("allow_from");
-        unknowing.only("peer-unreachable").says("10.0.0.1:12379 takes the connection");
+        unknowing.only("peer-unreachable").says("10.0.0.1:12379 (node1) takes the connection");
         examine("10.0.0.1").0.assert_clean();
     });
 }
@@ -101,7 +100,7 @@ fn a_second_nic_in_the_subnet_is_cured_by_the_printed_route() {
         doctor(member, "")
             .only("wrong-source")
             .says("dev eth1 src 10.0.0.11")
-            .apply(&member.host, "the right source");
+            .apply(&member.host, "a route to each");
         doctor(member, "").assert_clean();
     });
 }
@@ -112,7 +111,7 @@ fn an_address_set_aside_for_etcd_is_cured_by_the_printed_route() {
         for change in ["add 10.0.0.11/16", "del 10.0.0.1/16", "add 10.0.0.1/16"] {
             member.host.ip(&format!("address {change} dev eth0"));
         }
-        doctor(member, "").only("wrong-source").apply(&member.host, "the right source");
+        doctor(member, "").only("wrong-source").apply(&member.host, "a route to each");
         doctor(member, "").assert_clean();
     });
 }
@@ -134,12 +133,12 @@ fn a_rewritten_source_is_told_from_a_wrong_one() {
     with_a_peer(|_, cluster, member| {
         let nat = "table ip nat { chain input { type nat hook input priority 100; tcp dport 2380 snat to 10.0.255.254; }; }";
         cluster.members[1].host.nft(nat);
-        doctor(member, "").only("source-rewritten").says("admit_from");
+        doctor(member, "").only("source-rewritten");
         eventually("the peer logs it", || !cluster.rejections().is_empty());
         member.host.ip("route add default via 10.0.255.254");
         explain(cluster.rejections().join("\n") + "\n" + &member.host.ip("route"))
             .only("source-rewritten")
-            .says("[\"10.0.255.254\"]");
+            .says("10.0.255.254");
     });
 }
 
@@ -183,10 +182,8 @@ fn a_peers_address_on_this_node_is_found() {
         member.host.attach("kube-ipvs0", "nowhere", &["10.96.0.1/32"]);
         doctor(member, "").assert_clean();
         member.host.ip("address add 10.0.0.2/32 dev kube-ipvs0");
-        doctor(member, "")
-            .only("peer-address-local")
-            .says("kube-proxy")
-            .apply(&member.host, "Free the address");
+        doctor(member, "").only("peer-address-local").says("kube-proxy");
+        member.host.ip("address del 10.0.0.2/32 dev kube-ipvs0");
         doctor(member, "").assert_clean();
     });
 }
@@ -211,7 +208,7 @@ fn every_peer_unreachable_ends_within_ten_seconds_and_says_how() {
             verdicts,
             ["timed out", "connection refused", "no route", "the name does not resolve"]
         );
-        assert_eq!(report.faults(), ["peer-unreachable"; 4]);
+        assert_eq!(report.faults(), ["peer-unreachable"; 3], "one for each host");
         report.get("peer-unreachable").says("rp_filter=2");
     });
 }

@@ -210,6 +210,24 @@ pub fn explain(input: impl AsRef<[u8]>) -> Report {
     Report::of(run_explain(&["--json"], input.as_ref()))
 }
 
+/// The time in a line of etcd's log, in RFC 3339. The lab's etcds log in UTC.
+pub fn time_of(line: &str) -> Option<String> {
+    match line.split_once(r#""ts":""#) {
+        Some((_, rest)) => rest.split('"').next().map(str::to_owned),
+        None if line.starts_with("20") => Some(line.get(..26)?.replace(' ', "T") + "Z"),
+        None => None,
+    }
+}
+
+/// etcd's log as a container runtime writes it.
+pub fn pod_log(log: &str) -> String {
+    log.lines().filter_map(|line| Some(format!("{} stderr F {line}\n", time_of(line)?))).collect()
+}
+
+pub fn write_pod_log(host: &Host, log: &str) {
+    host.write("var/log/pods/kube-system_etcd-node_0a/etcd/0.log", pod_log(log));
+}
+
 pub fn manifest(member: &Member) -> String {
     fs::read_to_string(member.manifest()).unwrap()
 }

@@ -167,7 +167,7 @@ impl Member {
     pub fn start(&mut self) {
         self.stop();
         let mut command = self.host.command(self.version.etcd());
-        command.args(self.arguments()).envs(&self.environment);
+        command.args(self.arguments()).env("TZ", "UTC").envs(&self.environment);
         self.process =
             Some(command.background(&format!("etcd {} on {}", self.version, self.host.name)));
     }

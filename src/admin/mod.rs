@@ -21,6 +21,7 @@ use tokio::net::TcpStream;
 use tokio::task::AbortHandle;
 
 pub(crate) use self::client::get;
+use self::state::Health;
 pub(crate) use self::state::{AdminState, RuntimeStatus};
 use crate::telemetry::lock;
 
@@ -81,7 +82,7 @@ async fn route(admin: &AdminState, method: &Method, path: &str, from: SocketAddr
         return refusal;
     }
     match path {
-        "/livez" => health(Ok("ok".to_owned())),
+        "/livez" => health(Health::ok()),
         "/readyz" => health(admin.readiness()),
         "/metrics" => reply(StatusCode::OK, OPEN_METRICS, admin.metrics()),
         "/status" | "/records" if !from.ip().is_loopback() => {
@@ -104,10 +105,10 @@ async fn route(admin: &AdminState, method: &Method, path: &str, from: SocketAddr
     }
 }
 
-fn health(state: Result<String, String>) -> Reply {
+fn health(state: Health) -> Reply {
     match state {
-        Ok(text) => reply(StatusCode::OK, TEXT, text + "\n"),
-        Err(why) => reply(StatusCode::SERVICE_UNAVAILABLE, TEXT, why + "\n"),
+        Health::Passing(text) => reply(StatusCode::OK, TEXT, text + "\n"),
+        Health::Failing(why) => reply(StatusCode::SERVICE_UNAVAILABLE, TEXT, why + "\n"),
     }
 }
 

@@ -39,6 +39,18 @@ pub(crate) struct RuntimeStatus {
     pub(crate) draining: bool,
 }
 
+/// The answer to a probe, with the text of its body.
+pub(super) enum Health {
+    Passing(String),
+    Failing(String),
+}
+
+impl Health {
+    pub(super) fn ok() -> Self {
+        Self::Passing("ok".to_owned())
+    }
+}
+
 impl AdminState {
     pub(crate) fn new(
         telemetry: Arc<Telemetry>,
@@ -95,23 +107,24 @@ impl AdminState {
             .fault(self.pins.borrow().choice.as_ref().ok().map(|choice| choice.pins))
     }
 
-    pub(super) fn readiness(&self) -> Result<String, String> {
+    pub(super) fn readiness(&self) -> Health {
         let faults = self.faults();
-        if faults.is_empty() { Ok("ok".to_owned()) } else { Err(faults.join("\n")) }
+        if faults.is_empty() { Health::ok() } else { Health::Failing(faults.join("\n")) }
     }
 
     /// A broken route does not count here: the listener's own dials are still pinned.
-    pub(super) async fn listener_readiness(&self, frontend: &Frontend) -> Result<String, String> {
+    pub(super) async fn listener_readiness(&self, frontend: &Frontend) -> Health {
         if lock(&self.runtime).draining {
-            return Err(DRAINING.to_owned());
+            return Health::Failing(DRAINING.to_owned());
         }
-        self.pins.borrow().choice.as_ref().map_err(String::clone)?;
-        self.frontend_fault(frontend).map_or(Ok(()), Err)?;
-        frontend
-            .upstream_health()
-            .await
-            .map(|how| format!("ok: {how}"))
-            .map_err(|why| why.to_string())
+        let no_address = self.pins.borrow().choice.as_ref().err().map(ToString::to_string);
+        if let Some(why) = no_address.or_else(|| self.frontend_fault(frontend)) {
+            return Health::Failing(why);
+        }
+        match frontend.upstream_health().await {
+            Ok(how) => Health::Passing(format!("ok: {how}")),
+            Err(why) => Health::Failing(why.to_string()),
+        }
     }
 
     pub(super) fn metrics(&self) -> String {

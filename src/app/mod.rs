@@ -6,6 +6,7 @@
 mod heap;
 mod ports;
 mod protection;
+mod reload;
 mod sandbox;
 mod threads;
 mod watched;
@@ -16,6 +17,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ports::Ports;
+use reload::{ReloadError, check_pin};
 use threads::Threads;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::watch;
@@ -26,7 +28,7 @@ use watched::FileWatcher;
 use crate::admin::{AdminState, RuntimeStatus};
 use crate::config::Config;
 use crate::files::Files;
-use crate::node::{Netlink, PinState};
+use crate::node::PinState;
 use crate::proxy::Proxy;
 use crate::route;
 use crate::sockets::SocketWatcher;
@@ -36,7 +38,7 @@ use crate::telemetry::log::Log;
 /// The ports open after this long even if no address has been chosen yet.
 const FIRST_PIN_WAIT: Duration = Duration::from_secs(3);
 /// At exit, an output that takes nothing for this long is given up on.
-const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
+const FLUSH_STALL_LIMIT: Duration = Duration::from_secs(1);
 
 /// Serves until SIGTERM or SIGINT. `files` are the ones that `config` was loaded from.
 pub(crate) fn run(config: Config, files: Files) -> io::Result<()> {
@@ -56,8 +58,8 @@ pub(crate) fn run(config: Config, files: Files) -> io::Result<()> {
 
     telemetry.prepare_to_stop();
     threads.stop();
-    telemetry.flush(FLUSH_PATIENCE);
-    log.flush(FLUSH_PATIENCE);
+    telemetry.flush(FLUSH_STALL_LIMIT);
+    log.flush(FLUSH_STALL_LIMIT);
     served
 }
 
@@ -153,7 +155,7 @@ impl App {
     }
 
     async fn reload(&mut self) {
-        let refusal = self.try_reload().await.err();
+        let refusal = self.try_reload().await.err().map(|error| error.to_string());
         let replace = |runtime: &mut RuntimeStatus| {
             std::mem::replace(&mut runtime.reload_error, refusal.clone())
         };
@@ -166,21 +168,21 @@ impl App {
     }
 
     /// All or nothing: whatever can fail comes before anything changes.
-    async fn try_reload(&mut self) -> Result<(), String> {
+    async fn try_reload(&mut self) -> Result<(), ReloadError> {
         let old = self.config.borrow().clone();
         let Some((loaded, files)) = self.watched.load(&old.origin).await else {
-            return Err(format!("{}, or a file that it names, does not answer a read", old.origin));
+            return Err(ReloadError::ReadHangs { config: old.origin.to_string() });
         };
         let loaded =
             loaded.and_then(|new| new.may_follow(&old, &self.files).map(|()| Arc::new(new)));
-        let mut loaded = loaded.map_err(|error| error.to_string());
+        let mut loaded = loaded.map_err(ReloadError::Config);
         let is_pinned = self.pins.borrow().fault().is_none();
         if let Some(new) = loaded.as_ref().ok().filter(|_| is_pinned) {
-            loaded = keeps_a_pin(new, &old).await.and(loaded);
+            loaded = check_pin(new, &old).await.and(loaded);
         }
         let planned = loaded.and_then(|new| {
             let plan = self.ports.plan(&new);
-            plan.refusal().map_or(Ok((new, plan)), Err)
+            plan.refusal().map_or(Ok((new, plan)), |why| Err(ReloadError::Listen(why)))
         });
         self.watched.reset(files.clone(), planned.is_ok());
         let (new, plan) = planned?;
@@ -207,17 +209,6 @@ impl App {
         };
         let _ = timeout(limit, drained).await;
     }
-}
-
-/// A slip in `source` or `vips` must not take a working pin away.
-async fn keeps_a_pin(new: &Config, old: &Config) -> Result<(), String> {
-    if new.source == old.source && new.vips == old.vips {
-        return Ok(());
-    }
-    let netlink = Netlink::connect().map_err(|error| format!("cannot ask the kernel: {error}"))?;
-    let vetted =
-        async { route::certify(new, route::choose_source(new, &netlink).await?.pins).await };
-    vetted.await.map_err(|why| format!("{}: {why}", new.origin))
 }
 
 fn log_new_warnings(config: &Config, old: Option<&Config>) {

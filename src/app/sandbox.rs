@@ -2,8 +2,8 @@
 //!
 //! Landlock and capabilities bind a thread and its children, for good. A reload may name any file,
 //! so the process as a whole keeps the right to read files and list folders, and loses the rest.
-//! The threads that face the
-//! network are handed everything that the config names, so they lose the file system altogether.
+//! The threads that face the network are handed everything that the config names, so they lose the
+//! file system altogether.
 
 use caps::CapSet;
 use caps::Capability::{

@@ -101,7 +101,7 @@ impl SocketTable {
     /// and no port, which cannot exist.
     pub(crate) async fn can_destroy(&self) -> bool {
         let answer = self.0.change(&DestroyRequest::new(SocketId::new_v4()), 0).await;
-        !answer.is_err_and(|error| error.kind() == io::ErrorKind::Unsupported)
+        !answer.is_err_and(|error| error.raw_os_error() == Some(nix::libc::EOPNOTSUPP))
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::accepted::is_raft_stream;
 use super::record::has_connected;
-use super::scope::Role;
+use super::scope::SocketRole;
 use super::view::DialState;
 use crate::node::{TcpSocket, TcpState};
 
@@ -62,14 +62,14 @@ impl Activity {
     }
 
     /// `is_lasting` says that an earlier read of the table had this socket too.
-    pub(super) fn saw_open(&mut self, socket: &TcpSocket, role: Role, is_lasting: bool) {
+    pub(super) fn saw_open(&mut self, socket: &TcpSocket, role: SocketRole, is_lasting: bool) {
         let info = &socket.info;
         let is_stream = match role {
-            Role::Dial => receives_unprompted(socket),
+            SocketRole::Dial => receives_unprompted(socket),
             _ => is_raft_stream(socket),
         };
         // Anyone can hold connections open to this node, so only its streams are kept count of.
-        if role != Role::Dial && !is_stream {
+        if role != SocketRole::Dial && !is_stream {
             return;
         }
         let Some(HostActivity { open, .. }) = self.entry(socket.remote.ip()) else { return };
@@ -82,9 +82,10 @@ impl Activity {
         }
     }
 
-    pub(super) fn saw_end(&mut self, socket: &TcpSocket, role: Role) {
+    pub(super) fn saw_end(&mut self, socket: &TcpSocket, role: SocketRole) {
         let (info, connected) = (&socket.info, has_connected(socket, role));
-        let asked = if role == Role::Dial { info.data_segments_out } else { info.data_segments_in };
+        let asked =
+            if role == SocketRole::Dial { info.data_segments_out } else { info.data_segments_in };
         // A connection on which the dialler sent nothing is a port check.
         if connected && asked == 0 {
             return;

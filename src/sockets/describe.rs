@@ -6,7 +6,7 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join, ready};
 
-use super::scope::{Role, Scope};
+use super::scope::{Scope, SocketRole};
 use crate::config::{CheckName, SanCheck};
 use crate::etcd::Url;
 use crate::node::TcpSocket;
@@ -72,7 +72,7 @@ pub(super) fn dial(scope: &Scope, socket: &TcpSocket, sources: DialSources) -> D
 pub(super) fn inbound(
     scope: &Scope,
     socket: &TcpSocket,
-    role: Role,
+    role: SocketRole,
     has_stream: bool,
 ) -> Description {
     let (source, local) = (socket.remote.ip(), Some(socket.local));
@@ -85,7 +85,7 @@ pub(super) fn inbound(
         upstream: local,
         ..ConnectionFields::default()
     };
-    if role == Role::InboundPeer {
+    if role == SocketRole::InboundPeer {
         let is_etcd = has_stream || scope.is_member(source) || scope.is_vip(source);
         if let Some(url) = own_peer_url(scope, socket.local.port()).filter(|_| is_etcd) {
             predict_tls(&mut fields, url);

@@ -15,16 +15,16 @@ const RESOLVE_INTERVAL: Duration = Duration::from_secs(60);
 const MAX_URLS: usize = 64;
 
 #[derive(Debug, Clone, Default, PartialEq)]
-pub(super) struct Members(pub(super) Vec<Member>);
+pub(super) struct ResolvedMembers(pub(super) Vec<ResolvedMember>);
 
 #[derive(Debug, Clone, PartialEq)]
-pub(super) struct Member {
+pub(super) struct ResolvedMember {
     pub(super) name: Option<String>,
     /// Each peer URL, and what its host resolves to.
     pub(super) urls: Vec<(Url, Vec<IpAddr>)>,
 }
 
-impl Members {
+impl ResolvedMembers {
     pub(super) fn contains(&self, address: IpAddr) -> bool {
         self.0.iter().any(|member| member.has(address))
     }
@@ -43,7 +43,7 @@ impl Members {
         let listed = listed_urls(config);
         let lookups = listed.iter().map(|(_, url)| config.resolver.addresses(&url.host));
         let resolved = join_all(lookups).await;
-        let mut members: Vec<Member> = Vec::new();
+        let mut members: Vec<ResolvedMember> = Vec::new();
         for ((name, url), mut addresses) in listed.into_iter().zip(resolved) {
             if addresses.is_empty() {
                 let earlier = before.0.iter().flat_map(|member| &member.urls);
@@ -53,14 +53,14 @@ impl Members {
             let name = Some(name).filter(|name| !name.is_empty());
             match members.iter_mut().find(|member| name.is_some() && member.name == name) {
                 Some(member) => member.urls.push((url, addresses)),
-                None => members.push(Member { name, urls: vec![(url, addresses)] }),
+                None => members.push(ResolvedMember { name, urls: vec![(url, addresses)] }),
             }
         }
         Self(members)
     }
 }
 
-impl Member {
+impl ResolvedMember {
     pub(super) fn addresses(&self) -> impl Iterator<Item = IpAddr> + Clone {
         self.urls.iter().flat_map(|(_, addresses)| addresses).copied()
     }
@@ -73,13 +73,16 @@ impl Member {
 /// Publishes the members of each config. It is a task of its own, since DNS may be slow.
 pub(super) async fn follow(
     mut configs: watch::Receiver<Arc<Config>>,
-    published: watch::Sender<Arc<Members>>,
+    published: watch::Sender<Arc<ResolvedMembers>>,
 ) {
     loop {
         let (config, before) = (configs.borrow_and_update().clone(), published.borrow().clone());
         let is_wanted = config.outbound.is_some() || config.inbound.is_some();
-        let members =
-            if is_wanted { Members::resolve(&config, &before).await } else { Members::default() };
+        let members = if is_wanted {
+            ResolvedMembers::resolve(&config, &before).await
+        } else {
+            ResolvedMembers::default()
+        };
         drop(config);
         let mut urls = members.0.iter().flat_map(|member| &member.urls);
         let has_names = urls.any(|(url, _)| url.host.ip().is_none());

@@ -6,6 +6,7 @@ mod activity;
 mod closes;
 mod conntrack;
 mod describe;
+mod kernel;
 mod members;
 mod nat;
 mod neighbours;

@@ -7,7 +7,7 @@ use futures_util::FutureExt;
 use tokio::sync::Semaphore;
 
 use super::describe::Description;
-use super::scope::Role;
+use super::scope::SocketRole;
 use crate::node::{TcpInfo, TcpSocket, TcpState};
 use crate::telemetry::{Check, Connection, Outcome, Path, Telemetry, lock};
 
@@ -15,11 +15,11 @@ use crate::telemetry::{Check, Connection, Outcome, Path, Telemetry, lock};
 static WAITING_FOR_CHECKS: Semaphore = Semaphore::const_new(512);
 
 /// The `close` record is written once this is dropped and the checks are done.
-pub(super) struct SocketRecord(Arc<Mutex<Progress>>);
+pub(super) struct SocketRecord(Arc<Mutex<PendingRecord>>);
 
-struct Progress {
+struct PendingRecord {
     connection: Connection,
-    role: Role,
+    role: SocketRole,
     is_checked: bool,
     /// It was connected when the socket table was read.
     was_seen_open: bool,
@@ -29,36 +29,36 @@ impl SocketRecord {
     pub(super) fn begin(
         telemetry: &Arc<Telemetry>,
         socket: &TcpSocket,
-        role: Role,
+        role: SocketRole,
         Description { fields, mut checks }: Description,
     ) -> Self {
-        let path = if role == Role::Dial { Path::Route } else { Path::Inbound };
+        let path = if role == SocketRole::Dial { Path::Route } else { Path::Inbound };
         let now = Instant::now();
         let began = now.checked_sub(least_age(socket, role)).unwrap_or(now);
         let connection = telemetry.begin_at(began, &telemetry.metrics.meter(path, None), fields);
-        let progress = Progress { connection, role, is_checked: false, was_seen_open: false };
-        let progress = Arc::new(Mutex::new(progress));
+        let pending = PendingRecord { connection, role, is_checked: false, was_seen_open: false };
+        let pending = Arc::new(Mutex::new(pending));
         match ((&mut checks).now_or_never(), WAITING_FOR_CHECKS.try_acquire()) {
             (None, Ok(permit)) => {
-                let progress = progress.clone();
+                let pending = pending.clone();
                 tokio::spawn(async move {
                     let checks = checks.await;
-                    lock(&progress).add_checks(checks);
+                    lock(&pending).add_checks(checks);
                     drop(permit);
                 });
             }
-            (checks, _) => lock(&progress).add_checks(checks.unwrap_or_default()),
+            (checks, _) => lock(&pending).add_checks(checks.unwrap_or_default()),
         }
-        Self(progress)
+        Self(pending)
     }
 
     pub(super) fn update(&self, socket: &TcpSocket) {
-        let mut progress = lock(&self.0);
-        let (up, down) = payload_bytes(&socket.info, progress.role);
-        progress.connection.set_bytes(up, down);
+        let mut pending = lock(&self.0);
+        let (up, down) = payload_bytes(&socket.info, pending.role);
+        pending.connection.set_bytes(up, down);
         let is_open = matches!(socket.state, TcpState::Established | TcpState::Closing);
-        if is_open && !std::mem::replace(&mut progress.was_seen_open, true) && progress.is_checked {
-            progress.connection.open();
+        if is_open && !std::mem::replace(&mut pending.was_seen_open, true) && pending.is_checked {
+            pending.connection.open();
         }
     }
 
@@ -67,7 +67,7 @@ impl SocketRecord {
     }
 }
 
-impl Progress {
+impl PendingRecord {
     fn add_checks(&mut self, checks: Vec<Check>) {
         checks.into_iter().for_each(|check| self.connection.add_check(check));
         self.is_checked = true;
@@ -78,12 +78,12 @@ impl Progress {
 }
 
 /// A dial is connected once its SYN is acknowledged, which the kernel counts as one byte.
-pub(super) fn has_connected(socket: &TcpSocket, role: Role) -> bool {
-    role != Role::Dial || socket.info.bytes_acked > 0
+pub(super) fn has_connected(socket: &TcpSocket, role: SocketRole) -> bool {
+    role != SocketRole::Dial || socket.info.bytes_acked > 0
 }
 
 /// The kernel keeps no start time, only the times of the last data each way.
-fn least_age(socket: &TcpSocket, role: Role) -> Duration {
+fn least_age(socket: &TcpSocket, role: SocketRole) -> Duration {
     let TcpInfo { since_data_sent, since_data_received, .. } = socket.info;
     if has_connected(socket, role) {
         since_data_sent.max(since_data_received)
@@ -93,9 +93,9 @@ fn least_age(socket: &TcpSocket, role: Role) -> Duration {
 }
 
 /// Bytes from the dialler, and to it. What was received may include one for the FIN.
-fn payload_bytes(info: &TcpInfo, role: Role) -> (u64, u64) {
-    let acknowledged = info.bytes_acked.saturating_sub((role == Role::Dial).into());
+fn payload_bytes(info: &TcpInfo, role: SocketRole) -> (u64, u64) {
+    let acknowledged = info.bytes_acked.saturating_sub((role == SocketRole::Dial).into());
     let sent = acknowledged.min(info.bytes_sent.unwrap_or(u64::MAX));
     let received = if info.data_segments_in == 0 { 0 } else { info.bytes_received };
-    if role == Role::Dial { (sent, received) } else { (received, sent) }
+    if role == SocketRole::Dial { (sent, received) } else { (received, sent) }
 }

@@ -7,14 +7,14 @@ use std::sync::Arc;
 use ipnet::IpNet;
 
 use super::accepted::AcceptedPeers;
-use super::members::Members;
+use super::members::ResolvedMembers;
 use crate::config::{Config, Mode};
 use crate::etcd::Url;
 use crate::node::{NodeAddress, Pins, PortFilter};
 
 /// What a socket is to etcd.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Role {
+pub(super) enum SocketRole {
     /// From this node to another's peer port.
     Dial,
     InboundPeer,
@@ -24,7 +24,7 @@ pub(super) enum Role {
 /// What is known of this node and its cluster, to judge a socket by.
 pub(super) struct Scope {
     pub(super) config: Arc<Config>,
-    pub(super) members: Arc<Members>,
+    pub(super) members: Arc<ResolvedMembers>,
     pub(super) accepted: AcceptedPeers,
     /// A pin stays here while its address is away.
     pub(super) pins: Pins,
@@ -61,7 +61,7 @@ impl Scope {
     /// Empty if no socket is of interest.
     pub(super) fn ports(&self) -> PortFilter {
         let Config { inbound, outbound, .. } = &*self.config;
-        if inbound.is_none() && !self.records(Role::Dial) {
+        if inbound.is_none() && !self.records(SocketRole::Dial) {
             return PortFilter::default();
         }
         let dialled = outbound.as_ref().map(|outbound| &outbound.peer_ports);
@@ -79,7 +79,7 @@ impl Scope {
         ports: &PortFilter,
         local: SocketAddr,
         remote: SocketAddr,
-    ) -> Option<Role> {
+    ) -> Option<SocketRole> {
         let Config { inbound, outbound, vips, .. } = &*self.config;
         let far_end = remote.ip();
         let is_own = self.own_addresses.contains(&far_end);
@@ -91,21 +91,21 @@ impl Scope {
                 return None;
             }
             let is_peer = inbound.as_ref().is_none_or(|it| it.peer_ports.contains(&local.port()));
-            Some(if is_peer { Role::InboundPeer } else { Role::InboundClient })
+            Some(if is_peer { SocketRole::InboundPeer } else { SocketRole::InboundClient })
         } else {
             let listed = outbound.as_ref().and_then(|outbound| outbound.destinations.as_ref());
             let is_dial = ports.remote.contains(&remote.port())
                 && !is_own
                 && listed.is_none_or(|listed| listed.contains(far_end));
-            is_dial.then_some(Role::Dial)
+            is_dial.then_some(SocketRole::Dial)
         }
     }
 
     /// The other sockets only feed the view of the peers. The tunnel records its own dials.
-    pub(super) fn records(&self, role: Role) -> bool {
+    pub(super) fn records(&self, role: SocketRole) -> bool {
         match role {
-            Role::Dial => self.config.outbound_in(Mode::Route).is_some(),
-            Role::InboundPeer | Role::InboundClient => self.config.inbound.is_some(),
+            SocketRole::Dial => self.config.outbound_in(Mode::Route).is_some(),
+            SocketRole::InboundPeer | SocketRole::InboundClient => self.config.inbound.is_some(),
         }
     }
 

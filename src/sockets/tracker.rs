@@ -12,12 +12,12 @@ use super::activity::Activity;
 use super::describe::{self, DialSources};
 use super::nat::NatDetector;
 use super::record::{SocketRecord, has_connected};
-use super::scope::{Role, Scope};
+use super::scope::{Scope, SocketRole};
 use super::view::Translation;
 use crate::node::{Netlink, SocketTable, TcpSocket, TcpState};
 use crate::telemetry::{Outcome, Telemetry};
 
-/// For each [`Group`]. An API server has a few hundred connections, and a peer about six.
+/// For each [`LimitGroup`]. An API server has a few hundred connections, and a peer about six.
 const MAX_OPEN: usize = 1024;
 /// A socket leaves the table before its notice comes. If none has come after this long, it was lost.
 const NOTICE_WAIT: Duration = Duration::from_secs(3);
@@ -37,7 +37,7 @@ pub(super) struct Tracker {
 
 struct Tracked {
     socket: TcpSocket,
-    role: Role,
+    role: SocketRole,
     record: Option<SocketRecord>,
     translation: Option<Translation>,
     missing_since: Option<Instant>,
@@ -46,7 +46,7 @@ struct Tracked {
 
 /// Each has its own limit, so that a flood of clients cannot hide a dial or a VIP.
 #[derive(Clone, Copy)]
-enum Group {
+enum LimitGroup {
     Dials,
     FromVip,
     Peers,
@@ -76,7 +76,7 @@ impl Tracker {
         let mut counts = [0; 4];
         for tracked in self.open.values_mut() {
             tracked.missing_since.get_or_insert(now);
-            counts[Group::of(scope, &tracked.socket, tracked.role) as usize] += 1;
+            counts[LimitGroup::of(scope, &tracked.socket, tracked.role) as usize] += 1;
         }
         self.dials.forget_open();
         self.inbound.forget_open();
@@ -91,11 +91,11 @@ impl Tracker {
                 return;
             };
             match role {
-                Role::Dial => self.dials.saw_open(&socket, role, tracked.is_some()),
-                Role::InboundPeer => self.inbound.saw_open(&socket, role, tracked.is_some()),
-                Role::InboundClient => {}
+                SocketRole::Dial => self.dials.saw_open(&socket, role, tracked.is_some()),
+                SocketRole::InboundPeer => self.inbound.saw_open(&socket, role, tracked.is_some()),
+                SocketRole::InboundClient => {}
             }
-            let count = &mut counts[Group::of(scope, &socket, role) as usize];
+            let count = &mut counts[LimitGroup::of(scope, &socket, role) as usize];
             if let Some(tracked) = tracked {
                 tracked.update(socket);
             } else if *count >= MAX_OPEN {
@@ -129,7 +129,7 @@ impl Tracker {
             return false;
         }
         let known = self.open.remove(&socket.cookie);
-        let was_open = known.as_ref().is_some_and(|it| it.role != Role::InboundClient);
+        let was_open = known.as_ref().is_some_and(|it| it.role != SocketRole::InboundClient);
         let tracked = match (known, scope.role(&scope.ports(), socket.local, socket.remote)) {
             (Some(mut tracked), _) => {
                 tracked.update(socket);
@@ -139,9 +139,9 @@ impl Tracker {
             (None, None) => return false,
         };
         match tracked.role {
-            Role::Dial => self.dials.saw_end(&tracked.socket, tracked.role),
-            Role::InboundPeer => self.inbound.saw_end(&tracked.socket, tracked.role),
-            Role::InboundClient => {}
+            SocketRole::Dial => self.dials.saw_end(&tracked.socket, tracked.role),
+            SocketRole::InboundPeer => self.inbound.saw_end(&tracked.socket, tracked.role),
+            SocketRole::InboundClient => {}
         }
         if has_connected(&tracked.socket, tracked.role) {
             tracked.end(Outcome::Ended, None);
@@ -219,12 +219,12 @@ impl Tracker {
         scope: &Scope,
         netlink: &Netlink,
         socket: TcpSocket,
-        role: Role,
+        role: SocketRole,
     ) -> Tracked {
         let mut translation = None;
         let description = if !scope.records(role) {
             None
-        } else if role == Role::Dial {
+        } else if role == SocketRole::Dial {
             let sources;
             (sources, translation) = self.dial_sources(scope, netlink, &socket).await;
             Some(describe::dial(scope, &socket, sources))
@@ -263,7 +263,7 @@ impl Tracker {
             && scope.may_be_member(peer);
         let translation = undoes_the_pin.then_some(Translation { peer, source, seen_as });
         // conntrack forgets a refused dial at once, so that one says nothing about NAT.
-        if outside.is_some() || has_connected(socket, Role::Dial) {
+        if outside.is_some() || has_connected(socket, SocketRole::Dial) {
             self.nat.note(peer, translation);
         }
         (DialSources { outside: outside.unwrap_or(local), usual }, translation)
@@ -293,7 +293,7 @@ impl Tracked {
     }
 
     fn is_routed_dial(&self) -> bool {
-        self.role == Role::Dial && self.record.is_some() && self.missing_since.is_none()
+        self.role == SocketRole::Dial && self.record.is_some() && self.missing_since.is_none()
     }
 
     fn end(self, outcome: Outcome, detail: Option<&str>) {
@@ -303,13 +303,13 @@ impl Tracked {
     }
 }
 
-impl Group {
-    fn of(scope: &Scope, socket: &TcpSocket, role: Role) -> Self {
+impl LimitGroup {
+    fn of(scope: &Scope, socket: &TcpSocket, role: SocketRole) -> Self {
         match role {
-            Role::Dial => Self::Dials,
+            SocketRole::Dial => Self::Dials,
             _ if scope.is_vip(socket.remote.ip()) => Self::FromVip,
-            Role::InboundPeer => Self::Peers,
-            Role::InboundClient => Self::Clients,
+            SocketRole::InboundPeer => Self::Peers,
+            SocketRole::InboundClient => Self::Clients,
         }
     }
 }

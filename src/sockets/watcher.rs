@@ -12,16 +12,16 @@ use tokio::time::{sleep, sleep_until, timeout};
 use tracing::warn;
 
 use super::accepted::{AcceptedHistory, AcceptedPeers};
-use super::closes::CloseEvents;
-use super::members::{self, Members};
+use super::kernel::{KernelChannels, next_close};
+use super::members::{self, ResolvedMembers};
 use super::pace::ReadPace;
 use super::peers::PeerSummary;
-use super::scope::{Role, Scope};
+use super::scope::{Scope, SocketRole};
 use super::stranded::Departures;
 use super::tracker::Tracker;
 use super::view::SocketView;
 use crate::config::Config;
-use crate::node::{Events, Netlink, PinState, SocketTable, TcpSocket, net_text};
+use crate::node::{PinState, SocketTable, TcpSocket, net_text};
 use crate::telemetry::{Coverage, Path, Telemetry};
 
 /// Notices are taken this many at a time, so that a flood leaves the thread to its other tasks.
@@ -42,26 +42,16 @@ pub(crate) struct SocketWatcher {
     task: JoinHandle<()>,
 }
 
-struct Inputs {
+struct Receivers {
     configs: watch::Receiver<Arc<Config>>,
     pins: watch::Receiver<PinState>,
-    members: watch::Receiver<Arc<Members>>,
+    members: watch::Receiver<Arc<ResolvedMembers>>,
     stop: oneshot::Receiver<()>,
 }
 
-struct Kernel {
-    netlink: Netlink,
-    address_events: Events,
-    /// An error here or in `closes` is shown as a blind spot, and tried again.
-    table: io::Result<SocketTable>,
-    /// `None` while no socket is of interest, since listening costs every program a little.
-    closes: Option<io::Result<CloseEvents>>,
-    can_destroy: bool,
-}
-
-struct Task {
+struct WatchLoop {
     telemetry: Arc<Telemetry>,
-    kernel: Kernel,
+    kernel: KernelChannels,
     scope: Scope,
     tracker: Tracker,
     departures: Departures,
@@ -86,11 +76,12 @@ impl SocketWatcher {
         thread.spawn(members::follow(configs.clone(), publish_members));
         let ((publish, view), (stop, stopped)) =
             (watch::channel(SocketView::default()), oneshot::channel());
-        let inputs = Inputs { configs, pins, members, stop: stopped };
+        let inputs = Receivers { configs, pins, members, stop: stopped };
         let task = thread.spawn(async move {
-            let kernel = Kernel::connect(&publish).await;
+            let kernel = connect(&publish).await;
             let config = inputs.configs.borrow().clone();
-            Box::pin(Task::new(kernel, config, accepted, publish, telemetry).run(inputs)).await;
+            Box::pin(WatchLoop::new(kernel, config, accepted, publish, telemetry).run(inputs))
+                .await;
         });
         Self { view, stop, task }
     }
@@ -102,28 +93,23 @@ impl SocketWatcher {
     }
 }
 
-impl Kernel {
-    /// Tries until it works.
-    async fn connect(view: &watch::Sender<SocketView>) -> Self {
-        loop {
-            match Netlink::connect().and_then(|netlink| Ok((netlink, Events::subscribe()?))) {
-                Ok((netlink, address_events)) => {
-                    let (table, closes) = (SocketTable::connect(), None);
-                    return Self { netlink, address_events, table, closes, can_destroy: true };
-                }
-                Err(error) => {
-                    let blind_spots = vec![format!("cannot watch etcd's sockets: {error}")];
-                    publish(view, SocketView { blind_spots, ..SocketView::default() });
-                    sleep(RETRY).await;
-                }
+/// Tries until it works.
+async fn connect(view: &watch::Sender<SocketView>) -> KernelChannels {
+    loop {
+        match KernelChannels::connect() {
+            Ok(kernel) => return kernel,
+            Err(error) => {
+                let blind_spots = vec![format!("cannot watch etcd's sockets: {error}")];
+                publish(view, SocketView { blind_spots, ..SocketView::default() });
+                sleep(RETRY).await;
             }
         }
     }
 }
 
-impl Task {
+impl WatchLoop {
     fn new(
-        kernel: Kernel,
+        kernel: KernelChannels,
         config: Arc<Config>,
         accepted: watch::Sender<AcceptedPeers>,
         view: watch::Sender<SocketView>,
@@ -145,7 +131,7 @@ impl Task {
         }
     }
 
-    async fn run(mut self, Inputs { mut configs, mut pins, mut members, mut stop }: Inputs) {
+    async fn run(mut self, Receivers { mut configs, mut pins, mut members, mut stop }: Receivers) {
         self.apply_config().await;
         // Notices wait in the kernel until there are pins and members to judge them by.
         let first_facts = async { tokio::join!(pins.changed(), members.changed()) };
@@ -221,29 +207,22 @@ impl Task {
     }
 
     async fn apply_config(&mut self) {
-        for (role, path) in [(Role::Dial, Path::Route), (Role::InboundPeer, Path::Inbound)] {
+        for (role, path) in
+            [(SocketRole::Dial, Path::Route), (SocketRole::InboundPeer, Path::Inbound)]
+        {
             if self.scope.records(role) {
                 // Its series exist from now on.
                 self.telemetry.metrics.meter(path, None);
             }
         }
-        self.subscribe();
+        self.kernel.subscribe(&self.scope);
         self.tracker.apply_scope(&self.scope);
-        if let (true, Ok(table)) = (self.scope.records(Role::Dial), &self.kernel.table) {
+        if let (true, Ok(table)) = (self.scope.records(SocketRole::Dial), &self.kernel.table) {
             self.kernel.can_destroy = table.can_destroy().await;
         }
         self.mark_coverage();
         self.pace.read_now();
         self.update_view_soon();
-    }
-
-    fn subscribe(&mut self) {
-        let ports = self.scope.ports();
-        self.kernel.closes = match self.kernel.closes.take() {
-            _ if ports.is_empty() || !self.scope.config.socket_events => None,
-            Some(Ok(closes)) => Some(closes.select(&ports).map(|()| closes)),
-            _ => Some(CloseEvents::subscribe(&ports)),
-        };
     }
 
     async fn read_addresses(&mut self) {
@@ -254,7 +233,7 @@ impl Task {
         let Ok(addresses) = addresses else { return };
         let departed = self.scope.set_addresses(&addresses);
         self.departures.retain(|address| !self.scope.own_addresses.contains(&address));
-        if !departed.is_empty() && self.scope.records(Role::Dial) {
+        if !departed.is_empty() && self.scope.records(SocketRole::Dial) {
             self.departures.add(departed);
             self.pace.read_now();
         }
@@ -262,9 +241,9 @@ impl Task {
 
     async fn read_table(&mut self) {
         if matches!(self.kernel.closes, Some(Err(_))) {
-            self.subscribe();
+            self.kernel.subscribe(&self.scope);
         }
-        let (Kernel { table, netlink, .. }, scope) = (&mut self.kernel, &self.scope);
+        let (KernelChannels { table, netlink, .. }, scope) = (&mut self.kernel, &self.scope);
         let read = async {
             let taken = std::mem::replace(table, Err(io::ErrorKind::Interrupted.into()));
             let connected = taken.or_else(|_| SocketTable::connect())?;
@@ -334,9 +313,7 @@ impl Task {
         let coverage = Coverage {
             inbound: config.inbound.is_some(),
             outbound: config.outbound.is_some(),
-            complete: self.kernel.table.is_ok()
-                && matches!(self.kernel.closes, Some(Ok(_)))
-                && !self.tracker.is_overfull,
+            complete: self.kernel.sees_every_socket() && !self.tracker.is_overfull,
         };
         let node = nix::unistd::gethostname().unwrap_or_default();
         let vips = config.vips.nets().iter().map(net_text).collect();
@@ -373,39 +350,14 @@ impl Task {
     }
 
     fn blind_spots(&self) -> Vec<String> {
-        let Kernel { table, closes, can_destroy, .. } = &self.kernel;
-        let mut spots = Vec::new();
-        if let Err(error) = table {
-            spots.push(format!(
-                "cannot read the kernel's socket table ({error}), so etcd's connections are not \
-                 recorded; the kernel needs CONFIG_INET_TCP_DIAG"
-            ));
-        }
-        let unseen = "so short connections and rejected dials are not seen";
-        match closes {
-            Some(Ok(_)) => {}
-            Some(Err(error)) => {
-                spots.push(format!("cannot listen for closed sockets ({error}), {unseen}"));
-            }
-            None => spots.push(format!("`records.socket_events` is off, {unseen}")),
-        }
+        let mut spots = self.kernel.blind_spots(self.scope.records(SocketRole::Dial));
         if self.tracker.is_overfull {
             spots.push("too many connections are open; some are recorded only as they end".into());
         }
-        if self.scope.records(Role::Dial) {
-            if let Some(error) = self.tracker.nat.error() {
-                spots.push(format!(
-                    "cannot ask conntrack ({error}), so a NAT rule on this node would go unnoticed"
-                ));
-            }
-            if !can_destroy {
-                spots.push(
-                    "this kernel cannot destroy sockets (CONFIG_INET_DIAG_DESTROY is unset); if \
-                     etcd has a connection from a VIP, restart etcd before the VIP moves"
-                        .into(),
-                );
-            }
-        }
+        let conntrack = self.tracker.nat.error().filter(|_| self.scope.records(SocketRole::Dial));
+        spots.extend(conntrack.map(|error| {
+            format!("cannot ask conntrack ({error}), so a NAT rule on this node would go unnoticed")
+        }));
         spots
     }
 }
@@ -420,11 +372,4 @@ fn publish(published: &watch::Sender<SocketView>, view: SocketView) {
         .first()
         .filter(|_| before.nat.is_empty())
         .inspect(|translation| warn!("{translation}"));
-}
-
-async fn next_close(closes: &mut Option<io::Result<CloseEvents>>) -> Option<TcpSocket> {
-    match closes {
-        Some(Ok(closes)) => closes.next().await,
-        _ => std::future::pending().await,
-    }
 }

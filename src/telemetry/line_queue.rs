@@ -32,12 +32,12 @@ impl Line for Vec<u8> {
 }
 
 pub(super) struct LineQueue<T> {
-    state: Mutex<State<T>>,
+    state: Mutex<QueueState<T>>,
     wake: Condvar,
     dropped: Counter,
 }
 
-struct State<T> {
+struct QueueState<T> {
     queue: Vec<T>,
     /// Queued, or in the writer's hands.
     unwritten: usize,
@@ -57,7 +57,7 @@ impl<T: Line> LineQueue<T> {
         output: impl AsFd + Send + 'static,
         dropped: Counter,
     ) -> io::Result<Arc<Self>> {
-        let state = State { queue: Vec::new(), unwritten: 0, writer_waits: false };
+        let state = QueueState { queue: Vec::new(), unwritten: 0, writer_waits: false };
         let queue = Arc::new(Self { state: Mutex::new(state), wake: Condvar::new(), dropped });
         let writer = queue.clone();
         thread::Builder::new()
@@ -82,10 +82,10 @@ impl<T: Line> LineQueue<T> {
         true
     }
 
-    /// Waits until the queue is written, or until none of it has been for `patience`.
-    pub(super) fn flush(&self, patience: Duration) {
+    /// Waits until the queue is written, or until none of it has been for `stall_limit`.
+    pub(super) fn flush(&self, stall_limit: Duration) {
         let (mut fewest, mut stalled) = (usize::MAX, Duration::ZERO);
-        while stalled < patience {
+        while stalled < stall_limit {
             match lock(&self.state).unwritten {
                 0 => return,
                 left if left < fewest => (fewest, stalled) = (left, Duration::ZERO),
@@ -146,7 +146,7 @@ mod tests {
 
     use super::*;
 
-    const PATIENCE: Duration = Duration::from_secs(30);
+    const STALL_LIMIT: Duration = Duration::from_secs(30);
 
     #[test]
     fn a_blocked_output_costs_counted_lines_and_keeps_the_rest_whole() {
@@ -170,7 +170,7 @@ mod tests {
         let dropped = Counter::default();
         let queue = LineQueue::start("test", writer, dropped.clone()).unwrap();
         (0..3).for_each(|_| assert!(queue.push(b"x\n".to_vec(), 100)));
-        queue.flush(PATIENCE);
+        queue.flush(STALL_LIMIT);
         assert_eq!(dropped.get(), 3);
     }
 }

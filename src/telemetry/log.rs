@@ -29,8 +29,8 @@ impl Log {
         Ok(log)
     }
 
-    pub(crate) fn flush(&self, patience: Duration) {
-        self.0.flush(patience);
+    pub(crate) fn flush(&self, stall_limit: Duration) {
+        self.0.flush(stall_limit);
     }
 }
 

@@ -170,9 +170,9 @@ impl Telemetry {
         }
     }
 
-    /// Waits for the queued records, unless the output takes none for `patience`.
-    pub(crate) fn flush(&self, patience: Duration) {
-        self.stdout.flush(patience);
+    /// Waits for the queued records, unless the output takes none for `stall_limit`.
+    pub(crate) fn flush(&self, stall_limit: Duration) {
+        self.stdout.flush(stall_limit);
     }
 
     pub(super) fn next_id(&self) -> u64 {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::record::Record;
+use super::record::ParsedRecord;
 use super::time::{Interval, IntervalSet, Time};
 use crate::telemetry::{Coverage, MarkKind};
 
@@ -61,7 +61,7 @@ impl RunHistory {
     }
 
     /// False if this line has been read before.
-    pub(super) fn add(&mut self, record: &Record) -> bool {
+    pub(super) fn add(&mut self, record: &ParsedRecord) -> bool {
         if record.seq.is_some_and(|seq| !self.add_numbered(seq, record.ts)) {
             return false;
         }

@@ -1,10 +1,11 @@
 //! Reads the records in one log, a line at a time.
 
+use std::collections::VecDeque;
 use std::io::{self, BufRead, BufReader, Read};
 
 use flate2::bufread::MultiGzDecoder;
 
-use super::record::{Line, Record};
+use super::record::{ParsedLine, ParsedRecord};
 
 /// Far above the longest record. A longer line is skipped.
 const MAX_LINE: usize = 1 << 20;
@@ -17,6 +18,8 @@ pub(crate) struct Input {
     line: Vec<u8>,
     /// The start of a line that the container runtime split.
     partial: Vec<u8>,
+    /// The records of the last line that have not been handed over yet.
+    pending: VecDeque<ParsedRecord>,
     pub(super) damaged_lines: u64,
 }
 
@@ -38,7 +41,14 @@ impl Input {
         let plain: Box<dyn Read> =
             if is_gzip { Box::new(MultiGzDecoder::new(source)) } else { Box::new(source) };
         let reader = BufReader::new(Box::new(crate::text::decoding(plain)) as Box<dyn Read>);
-        Ok(Self { name, reader, line: Vec::new(), partial: Vec::new(), damaged_lines: 0 })
+        Ok(Self {
+            name,
+            reader,
+            line: Vec::new(),
+            partial: Vec::new(),
+            pending: VecDeque::new(),
+            damaged_lines: 0,
+        })
     }
 
     pub(crate) fn open(path: &std::path::Path) -> Result<Self, InputError> {
@@ -49,8 +59,10 @@ impl Input {
         }
     }
 
-    pub(super) fn next_record(&mut self) -> Result<Option<Box<Record>>, InputError> {
-        while self.read_line().map_err(|cause| InputError { name: self.name.clone(), cause })? {
+    pub(super) fn next_record(&mut self) -> Result<Option<ParsedRecord>, InputError> {
+        while self.pending.is_empty()
+            && self.read_line().map_err(|cause| InputError { name: self.name.clone(), cause })?
+        {
             let parsed = match container_line(&self.line) {
                 Some((b"stderr", ..)) => continue,
                 Some((_, b"P", piece)) => {
@@ -61,17 +73,14 @@ impl Input {
                 }
                 Some((_, _, piece)) if !self.partial.is_empty() => {
                     self.partial.extend(piece);
-                    Line::parse(&std::mem::take(&mut self.partial))
+                    ParsedLine::of(&std::mem::take(&mut self.partial))
                 }
-                _ => Line::parse(&self.line),
+                _ => ParsedLine::of(&self.line),
             };
-            match parsed {
-                Line::Record(record) => return Ok(Some(record)),
-                Line::Damaged => self.damaged_lines += 1,
-                Line::Other => {}
-            }
+            self.pending = parsed.records;
+            self.damaged_lines += u64::from(parsed.is_damaged);
         }
-        Ok(None)
+        Ok(self.pending.pop_front())
     }
 
     /// False at the end.

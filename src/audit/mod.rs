@@ -12,7 +12,7 @@ mod time;
 pub(crate) use history::GapReason;
 pub(crate) use input::{Input, InputError};
 pub(crate) use own::own_logs;
-pub(crate) use report::{Inputs, Report};
+pub(crate) use report::{AuditReport, Inputs};
 pub(crate) use tally::{AuditedConnection, ConnectionKind};
 
 pub(crate) use self::time::Time;

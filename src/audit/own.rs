@@ -27,7 +27,7 @@ pub(crate) fn own_logs() -> Result<Vec<Input>, InputError> {
     let mut inputs = whole.map(|path| Input::open(&path)).collect::<Result<Vec<_>, _>>()?;
 
     let name = format!("the journal of {SERVICE}");
-    match Journal::start() {
+    match Journalctl::start() {
         Ok(journal) => inputs.push(Input::new(name, journal)?),
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => {}
         Err(cause) => return Err(failed(&name, cause)),
@@ -35,12 +35,12 @@ pub(crate) fn own_logs() -> Result<Vec<Input>, InputError> {
     Ok(inputs)
 }
 
-struct Journal {
+struct Journalctl {
     process: Child,
     output: ChildStdout,
 }
 
-impl Journal {
+impl Journalctl {
     fn start() -> io::Result<Self> {
         let mut command = Command::new("journalctl");
         command.args(["--unit", SERVICE, "--output=cat", "--all", "--quiet", "--no-pager"]);
@@ -51,7 +51,7 @@ impl Journal {
 }
 
 /// A journalctl that fails is an error, and not a journal that ends early.
-impl Read for Journal {
+impl Read for Journalctl {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = self.output.read(buffer)?;
         if length == 0 && !buffer.is_empty() && !self.process.wait()?.success() {

@@ -1,5 +1,6 @@
 //! One record or mark, and how to find it in a line of a log.
 
+use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -15,7 +16,7 @@ const MAX_TEXT: usize = 253;
 
 /// The fields that an audit needs. Those that the first release lacked are optional.
 #[derive(Debug, Deserialize)]
-pub(super) struct Record {
+pub(super) struct ParsedRecord {
     v: u8,
     pub(super) ts: Time,
     pub(super) event: Text,
@@ -48,11 +49,13 @@ pub(super) struct RecordedCheck {
 #[derive(Debug)]
 pub(super) struct Text(pub(super) String);
 
-pub(super) enum Line {
-    Record(Box<Record>),
-    /// It looks like a record, but is cut short, altered or of a later version.
-    Damaged,
-    Other,
+/// What one line of a log holds. It has several records if they were saved as a JSON array, or if
+/// a file with no final newline was joined to the next.
+#[derive(Default)]
+pub(super) struct ParsedLine {
+    pub(super) records: VecDeque<ParsedRecord>,
+    /// Some of it looks like a record, but is cut short, altered or of a later version.
+    pub(super) is_damaged: bool,
 }
 
 /// Docker's log files and `journalctl -o json` hold each line as a JSON string.
@@ -62,47 +65,62 @@ struct Envelope {
     log: String,
 }
 
-impl Record {
+impl ParsedRecord {
     pub(super) fn began(&self) -> Time {
         self.ts.minus(Duration::from_millis(self.duration_ms.unwrap_or(0)))
     }
 }
 
-impl Line {
+impl ParsedLine {
     /// Whatever precedes the JSON, such as a time and a host name, is skipped.
-    pub(super) fn parse(line: &[u8]) -> Self {
-        if memmem::find(line, b"\"run\\\"").is_some()
-            && let Some(Envelope { log }) = first_object(line, b"{")
-        {
-            return Self::parse_bare(log.as_bytes());
+    pub(super) fn of(line: &[u8]) -> Self {
+        let (mut parsed, mut rest) = (Self::default(), line);
+        if contains(line, "\"run\\\"") {
+            while let Some(Envelope { log }) = take_object(&mut rest, "{") {
+                parsed.add_bare(log.as_bytes());
+            }
         }
-        Self::parse_bare(line)
+        parsed.add_bare(rest);
+        parsed
     }
 
-    fn parse_bare(line: &[u8]) -> Self {
-        if memmem::find(line, b"\"run\"").is_none() || is_own_log_line(line) {
-            return Self::Other;
+    fn add_bare(&mut self, mut text: &[u8]) {
+        if !contains(text, "\"run\"") || is_own_log_line(text) {
+            return;
         }
-        let record = first_object::<Record>(line, b"{\"v\":").or_else(|| first_object(line, b"{"));
-        match record {
-            Some(record) if record.v == 1 => Self::Record(Box::new(record)),
-            _ if memmem::find(line, b"\"event\"").is_some() => Self::Damaged,
-            _ => Self::Other,
+        // A prefix may have braces of its own, as Loki's labels do.
+        let mut next = take_object::<ParsedRecord>(&mut text, "{\"v\":");
+        while let Some(record) = next.take().or_else(|| take_object(&mut text, "{")) {
+            if record.v == 1 {
+                self.records.push_back(record);
+            } else {
+                self.is_damaged = true;
+            }
+            if is_own_log_line(text) {
+                break;
+            }
         }
+        self.is_damaged |= contains(text, "\"run\"") && contains(text, "\"event\"");
     }
 }
 
 /// sourcepin's log lines may quote outside text, which must not pass for a record.
 fn is_own_log_line(line: &[u8]) -> bool {
     let prefix = line.split(|byte| *byte == b'{').next().unwrap_or_default();
-    ["Z  INFO ", "Z  WARN ", "Z ERROR "]
-        .iter()
-        .any(|it| memmem::find(prefix, it.as_bytes()).is_some())
+    ["Z  INFO ", "Z  WARN ", "Z ERROR "].iter().any(|level| contains(prefix, level))
 }
 
-fn first_object<T: DeserializeOwned>(line: &[u8], opening: &[u8]) -> Option<T> {
-    let json = &line[memmem::find(line, opening)?..];
-    T::deserialize(&mut serde_json::Deserializer::from_slice(json)).ok()
+fn contains(text: &[u8], part: &str) -> bool {
+    memmem::find(text, part.as_bytes()).is_some()
+}
+
+/// Reads the object at the first `opening`, and moves `text` past it if it is a `T`.
+fn take_object<T: DeserializeOwned>(text: &mut &[u8], opening: &str) -> Option<T> {
+    let json = &text[memmem::find(text, opening.as_bytes())?..];
+    let mut objects = serde_json::Deserializer::from_slice(json).into_iter();
+    let object = objects.next()?.ok()?;
+    *text = &json[objects.byte_offset()..];
+    Some(object)
 }
 
 impl<'de> Deserialize<'de> for Text {

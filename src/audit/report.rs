@@ -1,15 +1,17 @@
 //! Reads every input once, and sums it up in a fixed amount of memory.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use serde::Serialize;
 
 use super::gaps::{Gap, Gaps};
 use super::history::RunHistory;
 use super::input::{Input, InputError};
-use super::record::Record;
-use super::tally::{AuditedConnection, Group, Tally, Totals};
+use super::record::ParsedRecord;
+use super::tally::{AuditedConnection, ConnectionCounts, KindCount, Tally};
 use super::time::{Interval, Time};
+use crate::telemetry::ALIVE_INTERVAL;
 
 /// Runs whose lines may yet continue. Past it, the one that has been silent longest is ended.
 const MAX_RUNS: usize = 256;
@@ -18,7 +20,7 @@ const MAX_OPEN: usize = 50_000;
 const MAX_VIPS: usize = 64;
 
 #[derive(Debug, Serialize)]
-pub(crate) struct Report {
+pub(crate) struct AuditReport {
     /// `None` if there is no record, and no bound was given.
     pub(crate) period: Option<Interval>,
     pub(crate) nodes: Vec<String>,
@@ -28,8 +30,8 @@ pub(crate) struct Report {
     pub(crate) ran_without_vips: bool,
     /// Some mark says that this node's dials were not recorded.
     pub(crate) ran_without_outbound: bool,
-    pub(crate) connections: Vec<Group>,
-    pub(crate) totals: Totals,
+    pub(crate) connections: Vec<KindCount>,
+    pub(crate) totals: ConnectionCounts,
     pub(crate) gaps: Vec<Gap>,
     /// The inputs that hold no record.
     pub(crate) empty_inputs: Vec<String>,
@@ -37,7 +39,7 @@ pub(crate) struct Report {
 }
 
 /// The inputs, oldest first, each read up to its first record.
-pub(crate) struct Inputs(Vec<(Option<Box<Record>>, Input)>);
+pub(crate) struct Inputs(Vec<(Option<ParsedRecord>, Input)>);
 
 struct Audit<F> {
     bounds: Interval,
@@ -72,7 +74,7 @@ impl Inputs {
     }
 }
 
-impl Report {
+impl AuditReport {
     /// Each connection from a VIP is handed over as it is found, since there may be millions.
     pub(crate) fn of(
         inputs: Inputs,
@@ -96,7 +98,7 @@ impl Report {
         for (mut next, mut input) in inputs.0 {
             empty_inputs.extend(next.is_none().then(|| input.name.clone()));
             while let Some(record) = next {
-                audit.add(*record);
+                audit.add(record);
                 next = input.next_record()?;
             }
             damaged_lines += input.damaged_lines;
@@ -123,8 +125,15 @@ impl Report {
         self.period.is_some() && self.gaps.is_empty()
     }
 
+    /// How long ago the period ended, if a running process would have written a mark since.
+    pub(crate) fn stale_for(&self) -> Option<Duration> {
+        let since_end = Interval { from: self.period?.to, to: Time::now() }.length();
+        (since_end > ALIVE_INTERVAL * 2).then_some(since_end)
+    }
+
     pub(crate) fn passes(&self) -> bool {
-        let Totals { from_vip_direct, from_vip_unlisted, failed_a_check, .. } = self.totals;
+        let ConnectionCounts { from_vip_direct, from_vip_unlisted, failed_a_check, .. } =
+            self.totals;
         self.is_covered() && [from_vip_direct, from_vip_unlisted, failed_a_check] == [0; 3]
     }
 }
@@ -138,7 +147,7 @@ fn period(span: Option<Interval>, since: Option<Time>, until: Option<Time>) -> O
 }
 
 impl<F: FnMut(&AuditedConnection)> Audit<F> {
-    fn add(&mut self, record: Record) {
+    fn add(&mut self, record: ParsedRecord) {
         let (name, run) = self.runs.remove_entry(&record.run.0).unzip();
         let name = name.unwrap_or_else(|| record.run.0.clone());
         let mut run = run.unwrap_or_else(|| Run {
@@ -163,7 +172,7 @@ impl<F: FnMut(&AuditedConnection)> Audit<F> {
         self.runs.insert(name, run);
     }
 
-    fn add_connection(&mut self, run: &mut Run, record: Record) {
+    fn add_connection(&mut self, run: &mut Run, record: ParsedRecord) {
         let (id, at, is_open) = (record.id, record.ts, record.event.0 == "open");
         let mut connection = AuditedConnection::of(record);
         if let Some(opened) = run.open.remove(&id) {
@@ -182,7 +191,7 @@ impl<F: FnMut(&AuditedConnection)> Audit<F> {
         }
     }
 
-    fn add_mark(&mut self, run: &Run, mark: Record) {
+    fn add_mark(&mut self, run: &Run, mark: ParsedRecord) {
         if mark.ts < self.bounds.from {
             return;
         }
@@ -191,7 +200,7 @@ impl<F: FnMut(&AuditedConnection)> Audit<F> {
         let most = &mut self.tally.totals.from_vip_unlisted;
         *most = unlisted.max(*most);
         // The first mark after the period tells what applied at its end.
-        if mark.ts.minus(crate::telemetry::ALIVE_INTERVAL * 2) <= self.bounds.to {
+        if mark.ts.minus(ALIVE_INTERVAL * 2) <= self.bounds.to {
             let vips = mark.vips.unwrap_or_default();
             self.ran_without_vips |= vips.is_empty();
             self.ran_without_outbound |= mark.covers.is_some_and(|covers| !covers.outbound);

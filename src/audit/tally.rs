@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde::Serialize;
 
-use super::record::{Record, Text};
+use super::record::{ParsedRecord, Text};
 use super::time::Time;
 use crate::config::CheckName;
 use crate::telemetry::{Outcome, Path, Verdict};
@@ -44,16 +44,16 @@ pub(crate) struct ConnectionKind {
 }
 
 #[derive(Debug, Serialize)]
-pub(crate) struct Group {
+pub(crate) struct KindCount {
     #[serde(flatten)]
     pub(crate) kind: ConnectionKind,
     pub(crate) count: u64,
 }
 
 #[derive(Debug, Default, Serialize)]
-pub(crate) struct Totals {
+pub(crate) struct ConnectionCounts {
     pub(crate) connections: u64,
-    /// Those that are in no [`Group`], since there were too many kinds.
+    /// Those that are in no [`KindCount`], since there were too many kinds.
     pub(crate) ungrouped: u64,
     pub(crate) from_vip: u64,
     pub(crate) from_vip_direct: u64,
@@ -64,12 +64,12 @@ pub(crate) struct Totals {
 
 #[derive(Default)]
 pub(super) struct Tally {
-    pub(super) totals: Totals,
+    pub(super) totals: ConnectionCounts,
     groups: BTreeMap<ConnectionKind, u64>,
 }
 
 impl AuditedConnection {
-    pub(super) fn of(record: Record) -> Self {
+    pub(super) fn of(record: ParsedRecord) -> Self {
         let began = record.began();
         let text = |text: Option<Text>| text.map(|text| text.0);
         let (path, outcome) = (text(record.path).unwrap_or_default(), text(record.outcome));
@@ -127,7 +127,10 @@ impl Tally {
         }
     }
 
-    pub(super) fn finish(self) -> (Vec<Group>, Totals) {
-        (self.groups.into_iter().map(|(kind, count)| Group { kind, count }).collect(), self.totals)
+    pub(super) fn finish(self) -> (Vec<KindCount>, ConnectionCounts) {
+        (
+            self.groups.into_iter().map(|(kind, count)| KindCount { kind, count }).collect(),
+            self.totals,
+        )
     }
 }

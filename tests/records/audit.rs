@@ -212,7 +212,7 @@ fn every_way_of_keeping_the_log_gives_the_same_report() {
     let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
     gzip.write_all(log.as_bytes()).unwrap();
     let (older, newer) = log.split_at(log.match_indices('\n').nth(2).unwrap().0 + 1);
-    let forms: [(&str, Vec<Vec<u8>>); 11] = [
+    let forms: [(&str, Vec<Vec<u8>>); 15] = [
         (
             "kubelet",
             vec![each(&|line| format!("{stamp} stdout F {line}\n{stamp} stderr F {forged}"))],
@@ -244,6 +244,13 @@ fn every_way_of_keeping_the_log_gives_the_same_report() {
             "UTF-16",
             vec![format!("\u{feff}{log}").encode_utf16().flat_map(u16::to_le_bytes).collect()],
         ),
+        ("a JSON array", vec![format!("[{}]", log.trim_end().replace('\n', ", ")).into()]),
+        (
+            "an array of journal entries",
+            vec![Value::from_iter(log.lines().map(|it| json!({"MESSAGE": it}))).to_string().into()],
+        ),
+        ("CR alone", vec![log.replace('\n', "\r").into()]),
+        ("joined with no newline", vec![format!("{}{newer}", older.trim_end()).into()]),
         ("gzip", vec![gzip.finish().unwrap()]),
         ("rotated, newest first", vec![newer.into(), older.into()]),
         ("overlapping", vec![older.into(), log.clone().into(), newer.into()]),
@@ -251,6 +258,17 @@ fn every_way_of_keeping_the_log_gives_the_same_report() {
     for (name, files) in forms {
         assert_eq!(report(&files, ""), expected, "{name}");
     }
+}
+
+#[test]
+fn a_question_about_the_present_is_told_that_the_records_end_earlier() {
+    let log = Log::start("a", "master1", 0).stop(10).replace("2026-", "2020-");
+    let warning = "the time since then is not audited";
+    assert!(audit(&[&log], "--since 2020-01-02").stderr.contains(warning));
+    for bounds in ["", "--since 2020-01-02 --until 2020-01-02T00:05"] {
+        assert_eq!(audit(&[&log], bounds).stderr, "", "{bounds}");
+    }
+    assert_fields(&report(&[&log], "--until now"), json!({"covered": false}));
 }
 
 #[test]

@@ -8,8 +8,9 @@ use std::path::PathBuf;
 use clap::Args;
 use serde_json::json;
 
+use super::table::rounded;
 use super::{Exit, block_on, fail, print, warn};
-use crate::audit::{AuditedConnection, Input, InputError, Inputs, Report, Time, own_logs};
+use crate::audit::{AuditReport, AuditedConnection, Input, InputError, Inputs, Time, own_logs};
 use crate::config::Config;
 use crate::text::inert_json;
 
@@ -55,12 +56,16 @@ pub(super) fn audit(AuditArgs { files, since, until, json }: AuditArgs) -> Exit 
             print(&std::mem::take(&mut out));
         }
     };
-    let report = match inputs.and_then(|inputs| Report::of(inputs, since, until, list)) {
+    let report = match inputs.and_then(|inputs| AuditReport::of(inputs, since, until, list)) {
         Ok(report) => report,
         Err(error) => return fail(Exit::Usage, error),
     };
     if !files.is_empty() {
-        report.empty_inputs.iter().for_each(|name| warn(format_args!("{name} holds no record")));
+        for name in &report.empty_inputs {
+            warn(format_args!(
+                "{name} holds no record. Each must be on one line; `jq -c` joins indented ones"
+            ));
+        }
     }
     if json {
         let mut document = json!(report);
@@ -73,6 +78,15 @@ pub(super) fn audit(AuditArgs { files, since, until, json }: AuditArgs) -> Exit 
         out += &text::summary(&report);
     }
     print(&out);
+    // These ask about the present, whereas the period ends at the last record.
+    let expects_the_present = until.is_none() && (files.is_empty() || since.is_some());
+    if let Some(age) = report.stale_for().filter(|_| expects_the_present) {
+        warn(format_args!(
+            "the last record is {} old, and the time since then is not audited. Is sourcepin \
+             running? `--until now` includes that time",
+            rounded(age)
+        ));
+    }
     if report.passes() { Exit::Fine } else { Exit::Failed }
 }
 

@@ -2,7 +2,7 @@
 
 use std::fmt::{Display, Write};
 
-use crate::audit::{AuditedConnection, ConnectionKind, GapReason, Report};
+use crate::audit::{AuditReport, AuditedConnection, ConnectionKind, GapReason};
 use crate::cli::table::{BOLD, GREEN, RED, columns, rounded};
 use crate::text::{Escaped, list};
 
@@ -23,10 +23,11 @@ pub(super) fn vip_connection(connection: &AuditedConnection, is_first: bool) -> 
     format!("{title}  {}\n", Escaped(line.trim_end()))
 }
 
-pub(super) fn summary(report: &Report) -> String {
+pub(super) fn summary(report: &AuditReport) -> String {
     let mut text = String::from(if report.totals.from_vip > 0 { "\n" } else { "" });
     let Some(period) = report.period else {
-        return format!("{RED}FAIL{RED:#}: there is no record, so nothing is known.\n");
+        let damaged = damage_note(report).map(|note| format!("{note}\n")).unwrap_or_default();
+        return format!("{damaged}{RED}FAIL{RED:#}: there is no record, so nothing is known.\n");
     };
     if !report.connections.is_empty() {
         let heading = ["count", "path", "source", "SNI", "verdict"].map(str::to_owned);
@@ -73,7 +74,7 @@ pub(super) fn summary(report: &Report) -> String {
     text
 }
 
-fn findings(report: &Report) -> Vec<(&'static str, String)> {
+fn findings(report: &AuditReport) -> Vec<(&'static str, String)> {
     let (totals, is_covered) = (&report.totals, report.is_covered());
     let count = |found: u64| match (found, is_covered) {
         (0, true) => "none".to_owned(),
@@ -109,9 +110,13 @@ fn findings(report: &Report) -> Vec<(&'static str, String)> {
         report.ran_without_outbound,
         "`outbound` was off, so dials to peers were not recorded".into(),
     );
-    let damaged = report.damaged_lines;
-    note(damaged > 0, format!("lines that are damaged, too long or of a later version: {damaged}"));
+    rows.extend(damage_note(report).map(|text| ("note", text)));
     rows
+}
+
+fn damage_note(report: &AuditReport) -> Option<String> {
+    let count = report.damaged_lines;
+    (count > 0).then(|| format!("lines that are damaged, too long or of a later version: {count}"))
 }
 
 fn why(reason: GapReason) -> &'static str {

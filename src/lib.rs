@@ -13,6 +13,7 @@ mod config;
 mod distribution;
 mod doctor;
 mod etcd;
+mod event_loop;
 mod files;
 mod from_host;
 #[cfg(any(test, feature = "unstable-internals"))]

@@ -135,12 +135,13 @@ impl App {
         // A connection that is accepted before an address is chosen could only fail.
         let _ = timeout(FIRST_PIN_WAIT, pins.changed()).await;
 
-        let proxy = Proxy::new(telemetry.clone(), pins.clone(), threads.handshake.clone());
-        threads.control.spawn(housekeeping(
-            proxy.clone(),
-            threads.relay.clone(),
+        let proxy = Proxy::new(
             telemetry.clone(),
-        ));
+            pins.clone(),
+            threads.relay.clone(),
+            threads.handshake.clone(),
+        );
+        threads.control.spawn(housekeeping(proxy.clone(), telemetry.clone()));
         let admin_state = AdminState::new(
             telemetry.clone(),
             config.subscribe(),
@@ -216,17 +217,12 @@ fn log_new_warnings(config: &Config, old: Option<&Config>) {
     config.all_warnings().filter(|warning| !known(*warning)).for_each(|warning| warn!("{warning}"));
 }
 
-/// Writes the marks that are due, and has the relay's thread free what a burst left allocated. The
-/// timer is on another thread, or the relay would arm it for every message.
-async fn housekeeping(proxy: Arc<Proxy>, relay: tokio::runtime::Handle, telemetry: Arc<Telemetry>) {
+/// Writes the marks that are due, and gives the proxy its tick.
+async fn housekeeping(proxy: Arc<Proxy>, telemetry: Arc<Telemetry>) {
     loop {
         sleep(threads::HEARTBEAT_INTERVAL).await;
         telemetry.write_due_marks();
-        let proxy = proxy.clone();
-        relay.spawn(async move {
-            crate::relay::tick();
-            proxy.review_limits();
-        });
+        proxy.tick();
     }
 }
 

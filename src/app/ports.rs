@@ -5,17 +5,18 @@ use std::io::{self, ErrorKind};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::{AbortHandle, FutureExt, abortable};
 use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
-use tokio::task::JoinHandle;
 use tracing::{info, warn};
 
 use super::threads::Threads;
 use crate::admin::{AdminServer, AdminState};
 use crate::config::Config;
+use crate::event_loop::{EventLoop, Listener};
 use crate::proxy::{Frontend, Proxy};
-use crate::socket::{self, Bind};
+use crate::socket::{AcceptBackoff, Bind};
 use crate::telemetry::Telemetry;
 
 const BIND_RETRY: Duration = Duration::from_millis(500);
@@ -25,7 +26,7 @@ pub(super) struct Ports {
     proxy: Arc<Proxy>,
     admin_state: Arc<AdminState>,
     telemetry: Arc<Telemetry>,
-    relay: Handle,
+    relay: Arc<EventLoop>,
     control: Handle,
 }
 
@@ -38,7 +39,7 @@ struct PortKey {
 struct Port {
     /// `None` on the admin port.
     frontend: watch::Sender<Option<Arc<Frontend>>>,
-    task: JoinHandle<()>,
+    task: AbortHandle,
 }
 
 /// What a config needs, with its new sockets bound. Dropping it changes nothing.
@@ -107,9 +108,17 @@ impl Ports {
             let (admin_state, telemetry) = (self.admin_state.clone(), self.telemetry.clone());
             let acceptor = Acceptor { bind: key.bind, frontend, admin_state, telemetry };
             let socket = acceptor.report(socket);
-            let thread = if key.admin { &self.control } else { &self.relay };
-            self.open
-                .insert(key, Port { frontend: sender, task: thread.spawn(acceptor.run(socket)) });
+            let task = if key.admin {
+                let (serving, task) = abortable(acceptor.serve_admin(socket));
+                self.control.spawn(serving);
+                task
+            } else {
+                let (serving, task) =
+                    abortable(acceptor.serve_frontend(socket, self.relay.clone()));
+                self.relay.spawn(serving.map(drop));
+                task
+            };
+            self.open.insert(key, Port { frontend: sender, task });
         }
     }
 
@@ -121,7 +130,8 @@ impl Ports {
     async fn close(&mut self, which: impl Fn(&PortKey) -> bool) {
         let closing = self.open.extract_if(|key, _| which(key));
         for (key, port) in closing.inspect(|(_, port)| port.task.abort()).collect::<Vec<_>>() {
-            let _ = port.task.await;
+            // The acceptor lets go of this after its socket.
+            port.frontend.closed().await;
             self.admin_state.update(|runtime| runtime.unbound.remove(&key.bind.address));
         }
     }
@@ -144,31 +154,55 @@ struct Acceptor {
 }
 
 impl Acceptor {
-    async fn run(self, first: Option<std::net::TcpListener>) {
-        let mut listener = first.and_then(|socket| TcpListener::from_std(socket).ok());
-        let listener = loop {
+    async fn serve_frontend(self, first: Option<std::net::TcpListener>, relay: Arc<EventLoop>) {
+        let mut listener = Listener::new(self.open(first, Ok).await, relay);
+        let mut backoff = AcceptBackoff::default();
+        loop {
+            let accepted = listener.accept().await;
+            let Some((stream, from)) = backoff.check(accepted, |it| self.count_error(it)).await
+            else {
+                continue;
+            };
+            let frontend = self.frontend.borrow().clone();
+            if let Some(frontend) = frontend {
+                frontend.admit(stream, from);
+            }
+        }
+    }
+
+    async fn serve_admin(self, first: Option<std::net::TcpListener>) {
+        let listener = self.open(first, TcpListener::from_std).await;
+        let (admin, mut backoff) =
+            (AdminServer::new(self.admin_state.clone()), AcceptBackoff::default());
+        loop {
+            let accepted = listener.accept().await;
+            if let Some((stream, from)) = backoff.check(accepted, |it| self.count_error(it)).await {
+                admin.admit(stream, from).await;
+            }
+        }
+    }
+
+    /// Takes the socket that was bound already, or else tries until one can be.
+    async fn open<T>(
+        &self,
+        first: Option<std::net::TcpListener>,
+        adopt: fn(std::net::TcpListener) -> io::Result<T>,
+    ) -> T {
+        let mut listener = first.and_then(|socket| adopt(socket).ok());
+        loop {
             if let Some(listener) = listener {
-                break listener;
+                return listener;
             }
             tokio::time::sleep(BIND_RETRY).await;
             let socket = listen(self.bind, self.frontend.borrow().as_deref());
-            listener = self.report(socket.and_then(TcpListener::from_std));
-        };
-        let admin = AdminServer::new(self.admin_state.clone());
-        let (errors, address) = (self.telemetry.metrics.accept_errors.clone(), self.bind.address);
-        let report = |error: &io::Error| {
-            // A shortage fails every accept, so the log thins out as it goes on.
-            if (errors.inc() + 1).is_power_of_two() {
-                warn!("cannot accept on {address}, backing off: {error}");
-            }
-        };
-        loop {
-            let (stream, from) = socket::accept(&listener, report).await;
-            let frontend = self.frontend.borrow().clone();
-            match frontend {
-                Some(frontend) => frontend.admit(stream, from),
-                None => admin.admit(stream, from).await,
-            }
+            listener = self.report(socket.and_then(adopt));
+        }
+    }
+
+    /// A shortage fails every accept, so the log thins out as it goes on.
+    fn count_error(&self, error: &io::Error) {
+        if (self.telemetry.metrics.accept_errors.inc() + 1).is_power_of_two() {
+            warn!("cannot accept on {}, backing off: {error}", self.bind.address);
         }
     }
 

@@ -14,6 +14,7 @@ use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
 
 use super::{heap, sandbox};
+use crate::event_loop::EventLoop;
 
 pub(super) const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 /// Counted in the watchdog's own rounds, not in time, so a paused process or VM is no stall.
@@ -21,17 +22,17 @@ const MAX_MISSED_BEATS: u32 = 10;
 
 pub(super) struct Threads {
     /// Accepts and relays every connection.
-    pub(super) relay: Handle,
+    pub(super) relay: Arc<EventLoop>,
+    /// Does TLS handshakes, and drives the relay thread's timers and DNS look-ups.
     pub(super) handshake: Handle,
     /// Keeps the route and serves the admin port.
     pub(super) control: Handle,
-    loops: Vec<EventLoop>,
+    loops: [LoopThread; 3],
 }
 
-struct EventLoop {
-    handle: Handle,
+struct LoopThread {
     heartbeat: Arc<Heartbeat>,
-    stop: oneshot::Sender<()>,
+    stop: Box<dyn FnOnce()>,
     thread: JoinHandle<()>,
 }
 
@@ -42,48 +43,67 @@ struct Heartbeat {
 
 impl Threads {
     pub(super) fn start() -> io::Result<Self> {
-        let mut loops = Vec::new();
-        let mut start = |name, keep| {
-            let event_loop = EventLoop::start(name, keep)?;
-            let handle = event_loop.handle.clone();
-            loops.push(event_loop);
-            io::Result::Ok(handle)
-        };
-        let relay = start("relay", &[CAP_NET_BIND_SERVICE])?;
-        let handshake = start("handshake", &[])?;
-        let control = start("control", &[CAP_NET_BIND_SERVICE, CAP_NET_ADMIN])?;
-        let (handles, heartbeats): (Vec<_>, Vec<_>) =
-            loops.iter().map(|each| (each.handle.clone(), each.heartbeat.clone())).unzip();
-        thread::Builder::new()
-            .name("watchdog".to_owned())
-            .spawn(move || watch(&handles, &heartbeats))?;
+        let (handshake, handshake_thread) = LoopThread::tokio("handshake", &[])?;
+        let (control, control_thread) =
+            LoopThread::tokio("control", &[CAP_NET_BIND_SERVICE, CAP_NET_ADMIN])?;
+        let (relay, relay_thread) = LoopThread::relay(handshake.clone())?;
+        // In the order of stopping: the relay's tasks hold timers of the handshake thread.
+        let loops = [relay_thread, handshake_thread, control_thread];
+
+        let heartbeats = loops.each_ref().map(|each| each.heartbeat.clone());
+        let (event_loop, runtimes) = (relay.clone(), [handshake.clone(), control.clone()]);
+        let watchdog = move || watch(&event_loop, &runtimes, &heartbeats);
+        thread::Builder::new().name("watchdog".to_owned()).spawn(watchdog)?;
         Ok(Self { relay, handshake, control, loops })
     }
 
     /// Drops every task, which resets its connection and writes its `close` record.
     pub(super) fn stop(self) {
-        for EventLoop { stop, thread, heartbeat, .. } in self.loops {
-            drop(stop);
+        for LoopThread { stop, thread, heartbeat } in self.loops {
+            stop();
             let _ = thread.join();
             drop(heartbeat);
         }
     }
 }
 
-impl EventLoop {
-    fn start(name: &'static str, keep: &'static [Capability]) -> io::Result<Self> {
+impl LoopThread {
+    fn tokio(name: &'static str, keep: &'static [Capability]) -> io::Result<(Handle, Self)> {
         let runtime = Builder::new_current_thread().enable_all().build()?;
-        let (handle, (stop, stopped)) = (runtime.handle().clone(), oneshot::channel());
+        let (handle, (stop, stopped)) = (runtime.handle().clone(), oneshot::channel::<()>());
+        let run = move || drop(runtime.block_on(stopped));
+        Ok((handle, Self::start(name, keep, run, || drop(stop))?))
+    }
+
+    fn relay(timers: Handle) -> io::Result<(Arc<EventLoop>, Self)> {
+        let event_loop = EventLoop::new()?;
+        let (running, stopping) = (event_loop.clone(), event_loop.clone());
+        let run = move || {
+            let _context = timers.enter();
+            running.run();
+        };
+        Ok((
+            event_loop,
+            Self::start("relay", &[CAP_NET_BIND_SERVICE], run, move || stopping.stop())?,
+        ))
+    }
+
+    fn start(
+        name: &'static str,
+        keep: &'static [Capability],
+        run: impl FnOnce() + Send + 'static,
+        stop: impl FnOnce() + 'static,
+    ) -> io::Result<Self> {
         let heartbeat = Arc::new(Heartbeat { name, missed: AtomicU32::new(0) });
         let thread = thread::Builder::new().name(name.to_owned()).spawn(move || {
             sandbox::confine_thread(keep);
-            let _ = runtime.block_on(stopped);
+            run();
         })?;
-        Ok(Self { handle, heartbeat, stop, thread })
+        Ok(Self { heartbeat, stop: Box::new(stop), thread })
     }
 }
 
-fn watch(loops: &[Handle], heartbeats: &[Arc<Heartbeat>]) {
+fn watch(relay: &EventLoop, runtimes: &[Handle; 2], heartbeats: &[Arc<Heartbeat>; 3]) {
     let mut heap = heap::Trimmer::default();
     loop {
         thread::sleep(HEARTBEAT_INTERVAL);
@@ -93,9 +113,11 @@ fn watch(loops: &[Handle], heartbeats: &[Arc<Heartbeat>]) {
             thread::sleep(Duration::from_millis(100));
             std::process::abort();
         }
-        // The loops are asked, since a timer of their own would be armed for every wait for I/O.
-        for (handle, heartbeat) in loops.iter().zip(heartbeats.iter().cloned()) {
-            handle.spawn(async move { heartbeat.missed.store(0, Relaxed) });
+        let [on_relay, on_runtimes @ ..] =
+            heartbeats.clone().map(|heartbeat| async move { heartbeat.missed.store(0, Relaxed) });
+        relay.spawn(on_relay);
+        for (runtime, beat) in runtimes.iter().zip(on_runtimes) {
+            runtime.spawn(beat);
         }
         heap.tick();
     }

@@ -102,7 +102,7 @@ async fn fetch_peer_urls(
     termination: &Termination,
     own: &Identity,
 ) -> Option<Vec<Url>> {
-    let (socket, _) = client.frontend.dialler().dial(client.state.listener.upstream).await.ok()?;
+    let (socket, _) = client.frontend.dial(client.state.listener.upstream).await.ok()?;
     crate::socket::close_gracefully(&socket);
     let thread = &client.frontend.proxy.handshakes;
     // The handshake gets longer, since etcd logs a rejection for one that is abandoned.

@@ -2,11 +2,11 @@
 
 use std::net::IpAddr;
 
-use tokio::net::TcpStream;
 use tokio::time::Instant;
 
 use super::error::ConnectionError;
 use super::frontend::{Frontend, ListenerState};
+use crate::event_loop::Stream;
 use crate::pki::{Certificate, Host};
 use crate::telemetry::{Basis, Check, CheckName, Connection, Verdict};
 use crate::wire::Hello;
@@ -25,8 +25,8 @@ pub(super) struct ClientConnection<'a> {
 }
 
 impl ClientConnection<'_> {
-    pub(super) async fn dial(&self) -> Result<TcpStream, ConnectionError> {
-        let (upstream, source) = self.frontend.dialler().dial(self.state.listener.upstream).await?;
+    pub(super) async fn dial(&self) -> Result<Stream, ConnectionError> {
+        let (upstream, source) = self.frontend.dial(self.state.listener.upstream).await?;
         self.connection.note(|fields| fields.source = Some(source));
         Ok(upstream)
     }

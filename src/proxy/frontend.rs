@@ -11,14 +11,17 @@ use super::health::{HealthCache, HealthReport};
 use super::limits::SharedLimits;
 use super::member_cache::MemberCache;
 use crate::config::{Config, Kind, Listener, Mode, Outbound};
+use crate::event_loop::{EventLoop, Stream};
 use crate::node::PinState;
-use crate::socket::Dialler;
+use crate::socket::{DialError, Dialler};
 use crate::telemetry::{Meter, Path, Telemetry};
 
 /// What every connection shares, whatever the config.
 pub(crate) struct Proxy {
     pub(super) telemetry: Arc<Telemetry>,
     pins: watch::Receiver<PinState>,
+    /// The thread that relays.
+    pub(super) event_loop: Arc<EventLoop>,
     /// The thread that does TLS handshakes.
     pub(super) handshakes: Handle,
     pub(super) limits: Arc<SharedLimits>,
@@ -51,9 +54,10 @@ impl Proxy {
     pub(crate) fn new(
         telemetry: Arc<Telemetry>,
         pins: watch::Receiver<PinState>,
+        event_loop: Arc<EventLoop>,
         handshakes: Handle,
     ) -> Arc<Self> {
-        Arc::new(Self { telemetry, pins, handshakes, limits: SharedLimits::new() })
+        Arc::new(Self { telemetry, pins, event_loop, handshakes, limits: SharedLimits::new() })
     }
 
     /// The frontends that `config` asks for.
@@ -97,9 +101,12 @@ impl Proxy {
         self.limits.connections()
     }
 
-    /// Takes up a change to the descriptor limit.
-    pub(crate) fn review_limits(&self) {
+    /// Call this every second. It finds dead peers, frees what a burst left allocated, and takes up
+    /// a change to the descriptor limit.
+    pub(crate) fn tick(&self) {
         self.limits.refresh();
+        self.event_loop.release_memory();
+        self.event_loop.spawn(async { crate::relay::tick() });
     }
 }
 
@@ -122,6 +129,11 @@ impl Frontend {
             FrontendKind::Listener(state) => Some(state),
             FrontendKind::Tunnel(_) => None,
         }
+    }
+
+    /// Dials a connection that is to be relayed.
+    pub(super) async fn dial(&self, to: SocketAddr) -> Result<(Stream, SocketAddr), DialError> {
+        self.dialler().dial_for_relaying(to, &self.proxy.event_loop).await
     }
 
     pub(super) fn dialler(&self) -> Dialler {

@@ -5,12 +5,12 @@ use std::net::Ipv4Addr;
 use std::sync::{Arc, Mutex};
 
 use rustls::pki_types::ServerName;
-use tokio::net::TcpStream;
 use tokio::runtime::Handle;
 use tokio::task::JoinSet;
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
 use crate::config::Termination;
+use crate::event_loop::Stream;
 use crate::pki::{Certificate, Host, Identity, Usage, tls};
 use crate::relay::ReadAhead;
 use crate::telemetry::lock;
@@ -59,7 +59,7 @@ pub(super) async fn connect(
     termination: &Termination,
     identity: &Identity,
     protocol: Option<&str>,
-    upstream: TcpStream,
+    upstream: Stream,
 ) -> io::Result<Tls> {
     let hosts = &termination.upstream_hosts;
     let verify = tls::trusted_server(termination.trust.clone(), hosts.clone());

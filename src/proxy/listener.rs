@@ -60,7 +60,7 @@ pub(super) async fn establish(
             if let Some(hello) = &hello {
                 client.check_server_san(hello, expected.as_ref(), Basis::Predicted)?;
             }
-            let relay = Relay::plain(socket, client.dial().await?, opening);
+            let relay = Relay::new(socket, client.dial().await?, opening);
             Ok(Established { legs: Legs::Plain(Box::new(relay)), late_checks: Vec::new() })
         }
         (Kind::Terminate(termination), Some(hello)) => {

@@ -7,12 +7,12 @@ use std::pin::Pin;
 use std::task::{Poll, ready};
 
 use tokio::io::{AsyncRead, ReadBuf};
-use tokio::net::TcpStream;
 use tokio::sync::SemaphorePermit;
 use tokio::time::{Instant, timeout_at};
 
 use super::error::ConnectionError;
 use super::limits::SharedLimits;
+use crate::event_loop::Stream;
 use crate::telemetry::{Connection, Outcome};
 use crate::wire::{Hello, HelloReader, MAX_OPENING, Malformed, Protocol, ProxyHeader};
 
@@ -35,7 +35,7 @@ impl<'a> OpeningReader<'a> {
 
     pub(super) async fn proxy_header(
         &mut self,
-        client: &mut TcpStream,
+        client: &mut Stream,
     ) -> Result<ProxyHeader, ConnectionError> {
         loop {
             if let Some(header) = ProxyHeader::read(&self.bytes)? {
@@ -49,7 +49,7 @@ impl<'a> OpeningReader<'a> {
     /// The ClientHello, if the stream is TLS. What was found is added to the record.
     pub(super) async fn hello(
         &mut self,
-        client: &mut TcpStream,
+        client: &mut Stream,
         connection: &Connection,
     ) -> Result<Option<Hello>, ConnectionError> {
         let mut reader = HelloReader::default();
@@ -74,7 +74,7 @@ impl<'a> OpeningReader<'a> {
         self.bytes
     }
 
-    async fn read_more(&mut self, client: &mut TcpStream) -> Result<(), ConnectionError> {
+    async fn read_more(&mut self, client: &mut Stream) -> Result<(), ConnectionError> {
         let held = self.bytes.len();
         if held >= MAX_OPENING {
             return Err(Malformed::OVERSIZED.into());
@@ -103,7 +103,7 @@ impl<'a> OpeningReader<'a> {
     }
 
     /// Reads through the stack, so that a connection which sends nothing holds no buffer.
-    async fn read(&mut self, client: &mut TcpStream, most: usize) -> io::Result<usize> {
+    async fn read(&mut self, client: &mut Stream, most: usize) -> io::Result<usize> {
         poll_fn(|cx| {
             let mut chunk = [MaybeUninit::uninit(); CHUNK];
             let mut chunk = ReadBuf::uninit(&mut chunk[..most]);

@@ -4,14 +4,14 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::{FutureExt, join};
-use tokio::net::TcpStream;
+use futures_util::future::{join, join_all};
 
 use super::error::ConnectionError;
 use super::frontend::{Frontend, FrontendKind};
 use super::limits::{ConnectionPermit, Traffic};
 use super::stages::{Accepted, Established, LateCheck, Legs};
 use super::{listener, tunnel};
+use crate::event_loop::Stream;
 use crate::relay::{Endpoint, Leg, Relay};
 use crate::socket;
 use crate::telemetry::{Connection, ConnectionFields, Direction, Outcome, Path};
@@ -20,9 +20,9 @@ const MAX_TUNNEL_CONNECTIONS: usize = 10_000;
 
 impl Frontend {
     /// Spawns the task that serves a connection. One that is over a limit is reset here instead.
-    pub(crate) fn admit(self: &Arc<Self>, client: TcpStream, from: SocketAddr) {
+    pub(crate) fn admit(self: &Arc<Self>, client: Stream, from: SocketAddr) {
         let dialled = if self.listen.ip().is_unspecified() {
-            client.local_addr().ok().map(socket::canonical)
+            client.socket().local_addr().ok().and_then(|it| it.as_socket()).map(socket::canonical)
         } else {
             Some(self.listen)
         };
@@ -47,7 +47,7 @@ impl Frontend {
             return connection.close(Outcome::OverLimit, Some(why.to_owned()));
         };
         let accepted = Accepted { socket: client, from, dialled: dialled.unwrap_or(self.listen) };
-        tokio::spawn(serve(self.clone(), Box::new(accepted), connection, permit));
+        self.proxy.event_loop.spawn(serve(self.clone(), Box::new(accepted), connection, permit));
     }
 }
 
@@ -62,7 +62,13 @@ async fn serve(
     // consumes the frontend, so that no old config is kept alive.
     let result = match Box::pin(establish(frontend, *accepted, &connection)).await {
         Ok(Established { legs, late_checks }) => {
-            join(record_open(&connection, late_checks), relay(legs, dead_peer, &connection)).await.1
+            if late_checks.is_empty() {
+                connection.open();
+                relay(legs, dead_peer, &connection).await
+            } else {
+                let relaying = relay(legs, dead_peer, &connection);
+                Box::pin(join(open_after(late_checks, &connection), relaying)).await.1
+            }
         }
         Err(error) => Err(error),
     };
@@ -88,11 +94,8 @@ async fn establish(
     }
 }
 
-async fn record_open(connection: &Connection, late_checks: Vec<LateCheck>) {
-    if !late_checks.is_empty() {
-        let checks = futures_util::future::join_all(late_checks).boxed().await;
-        checks.into_iter().for_each(|check| connection.add_check(check));
-    }
+async fn open_after(late_checks: Vec<LateCheck>, connection: &Connection) {
+    join_all(late_checks).await.into_iter().for_each(|check| connection.add_check(check));
     connection.open();
 }
 

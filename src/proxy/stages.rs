@@ -3,15 +3,15 @@
 use std::net::SocketAddr;
 
 use futures_util::future::BoxFuture;
-use tokio::net::TcpStream;
 use tokio_rustls::TlsStream;
 
-use crate::relay::{PlainStream, ReadAhead, Relay};
+use crate::event_loop::Stream;
+use crate::relay::{ReadAhead, Relay};
 use crate::telemetry::Check;
 
 /// A connection that is within the limits, and has not been read yet.
 pub(super) struct Accepted {
-    pub(super) socket: TcpStream,
+    pub(super) socket: Stream,
     pub(super) from: SocketAddr,
     pub(super) dialled: SocketAddr,
 }
@@ -27,6 +27,6 @@ pub(super) type LateCheck = BoxFuture<'static, Check>;
 
 /// Boxed, so that the task is only as large as the relay that it runs.
 pub(super) enum Legs {
-    Plain(Box<Relay<PlainStream>>),
+    Plain(Box<Relay<Stream>>),
     Tls(Box<Relay<TlsStream<ReadAhead>>>),
 }

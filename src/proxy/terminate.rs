@@ -3,7 +3,6 @@
 use std::fmt::Display;
 use std::io;
 
-use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout_at};
 
 use super::authorize::authorize;
@@ -12,6 +11,7 @@ use super::error::ConnectionError;
 use super::handshake;
 use super::stages::{Established, Legs};
 use crate::config::Termination;
+use crate::event_loop::Stream;
 use crate::pki::{Host, Identity};
 use crate::relay::{ReadAhead, Relay};
 use crate::telemetry::{Basis, Outcome};
@@ -21,7 +21,7 @@ pub(super) async fn establish(
     client: &ClientConnection<'_>,
     termination: &Termination,
     hello: &Hello,
-    socket: TcpStream,
+    socket: Stream,
     opening: Vec<u8>,
 ) -> Result<Established, ConnectionError> {
     let serving = choose_certificate(&termination.certificates, hello, client.destination.into());

@@ -10,7 +10,6 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
-use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::error::ConnectionError;
@@ -19,6 +18,7 @@ use super::opening::OpeningReader;
 use super::stages::{Accepted, Established, LateCheck, Legs};
 use crate::config::Outbound;
 use crate::etcd::Url;
+use crate::event_loop::Stream;
 use crate::pki::Host;
 use crate::relay::Relay;
 use crate::socket;
@@ -28,7 +28,7 @@ use crate::telemetry::{Basis, Check, CheckName, Connection, Outcome, lock};
 const MAX_REQUEST: usize = 8192;
 
 struct Dialled {
-    upstream: TcpStream,
+    upstream: Stream,
     /// `None` for etcd's own client port, where no source is checked.
     peer: Option<SocketAddr>,
     source: IpAddr,
@@ -37,7 +37,7 @@ struct Dialled {
 pub(super) async fn establish(
     frontend: &Frontend,
     outbound: &Outbound,
-    Accepted { socket: client, .. }: Accepted,
+    Accepted { socket: mut client, .. }: Accepted,
     connection: &Connection,
 ) -> Result<Established, ConnectionError> {
     // The destination is unknown until the CONNECT request names it.
@@ -46,18 +46,17 @@ pub(super) async fn establish(
     let late =
         |_| ConnectionError::new(Outcome::TimedOut, "the CONNECT request did not arrive in time");
     let deadline = Instant::now() + timeouts.handshake;
-    if !matches!(timeout_at(deadline, client.peek(&mut [0])).await.map_err(late)?, Ok(1..)) {
+    if !matches!(timeout_at(deadline, client.peek()).await.map_err(late)?, Ok(1..)) {
         return Err(ConnectionError::Probe);
     }
     let negotiating = timeout(
         timeouts.handshake + timeouts.connect,
         negotiate(frontend, outbound, client, connection),
     );
-    let (mut client, early, dialled) = negotiating.await.map_err(late)??;
+    let (mut client, early, mut dialled) = negotiating.await.map_err(late)??;
 
     let deadline = Instant::now() + timeouts.handshake;
     let mut opening = OpeningReader::new(early, deadline, &frontend.proxy.limits);
-    let mut first = [0];
     tokio::select! {
         biased;
         hello = opening.hello(&mut client, connection) => match hello {
@@ -66,13 +65,13 @@ pub(super) async fn establish(
             Err(error) => return Err(error),
         },
         // The upstream spoke or left first. A peek takes a pending error, so it is reported here.
-        spoke = dialled.upstream.peek(&mut first) => {
+        spoke = dialled.upstream.peek() => {
             spoke.map_err(|error| ConnectionError::Failed(Outcome::UpstreamReset, format!("upstream: {error}")))?;
         }
     }
     let late_checks =
         dialled.peer.map(|peer| checks(frontend, dialled.source, peer)).unwrap_or_default();
-    let relay = Relay::plain(client, dialled.upstream, opening.into_payload());
+    let relay = Relay::new(client, dialled.upstream, opening.into_payload());
     Ok(Established { legs: Legs::Plain(Box::new(relay)), late_checks })
 }
 
@@ -80,9 +79,9 @@ pub(super) async fn establish(
 async fn negotiate(
     frontend: &Frontend,
     outbound: &Outbound,
-    mut client: TcpStream,
+    mut client: Stream,
     connection: &Connection,
-) -> Result<(TcpStream, Vec<u8>, Dialled), ConnectionError> {
+) -> Result<(Stream, Vec<u8>, Dialled), ConnectionError> {
     let result = Mutex::new(None);
     let service = service_fn(|request| {
         let (target, result) = (target(&request), &result);
@@ -142,12 +141,12 @@ async fn dial(
         addresses.retain(|address| allowed.contains(*address));
         failure = ConnectionError::denied("the destination is not in outbound.destinations");
     }
-    let dialler = frontend.dialler();
+    let pins = frontend.dialler().pins;
     // Addresses of a family with no pin go last, since only the first error is reported.
-    addresses.sort_by_key(|address| dialler.pins.toward(*address).is_none());
+    addresses.sort_by_key(|address| pins.toward(*address).is_none());
     for (index, address) in addresses.into_iter().enumerate() {
         let to = SocketAddr::new(dialable(address), port);
-        let attempt = dialler.dial(to).await;
+        let attempt = frontend.dial(to).await;
         if index == 0 || attempt.is_ok() {
             connection.note(|fields| (fields.destination, fields.upstream) = (Some(to), Some(to)));
         }

@@ -1,7 +1,7 @@
 //! Timers for relayed connections, in whole seconds.
 //!
-//! While a tokio timer is pending, the kernel arms a timer of its own each time the thread waits for
-//! I/O, which is once for every message. These are driven from outside, by [`tick`].
+//! A tokio timer takes several times the memory, and would have to be polled for every message.
+//! These are driven from outside, by [`tick`].
 
 use std::cell::{Cell, RefCell};
 use std::task::Waker;

@@ -5,12 +5,10 @@ use std::io;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use tokio::net::TcpStream;
-
 use super::alarm::Alarm;
 use super::forwarder::{ForwardError, Forwarder, Progress};
 use super::leg::Leg;
-use super::plain::PlainStream;
+use crate::event_loop::{self, Stream};
 use crate::socket::{self, liveness};
 
 /// How often a leg that is not being read is asked whether it has been reset.
@@ -37,12 +35,6 @@ pub(crate) struct Relay<L> {
     down: Forwarder,
     /// Set at the first check of the legs, so that a brief connection never pays for keepalive.
     is_probing: bool,
-}
-
-impl Relay<PlainStream> {
-    pub(crate) fn plain(client: TcpStream, upstream: TcpStream, opening: Vec<u8>) -> Self {
-        Self::new(PlainStream::Watched(client), PlainStream::Watched(upstream), opening)
-    }
 }
 
 impl<L: Leg> Relay<L> {
@@ -72,15 +64,13 @@ impl<L: Leg> Relay<L> {
             progress.map(Ok)
         };
         while poll_fn(&mut poll).await? == Progress::QuotaUsed {
-            // Unlike a plain wake-up, this lets the runtime poll for I/O first, so a heartbeat
-            // waits behind one quota of a bulk stream at most.
-            tokio::task::yield_now().await;
+            event_loop::yield_now().await;
         }
-        for socket in [self.client.socket(), self.upstream.socket()].into_iter().flatten() {
+        for socket in [self.client.socket(), self.upstream.socket()] {
             if self.is_probing {
-                liveness::stop_probing(&*socket);
+                liveness::stop_probing(socket);
             }
-            socket::close_gracefully(&*socket);
+            socket::close_gracefully(socket);
         }
         Ok(())
     }
@@ -106,7 +96,8 @@ impl<L: Leg> Relay<L> {
         }
     }
 
-    /// A leg stays watched while the other direction waits to write to it.
+    /// While a reader is behind, each segment from its writer would wake the thread for nothing. A
+    /// leg stays watched while the other direction waits to write to it.
     fn unwatch_fast_writers(&mut self) -> Result<(), RelayError> {
         for (side, leg, forwarder, back) in [
             (Endpoint::Client, &mut self.client, &self.up, &self.down),
@@ -114,7 +105,7 @@ impl<L: Leg> Relay<L> {
         ] {
             if forwarder.is_behind() && back.is_reading() {
                 leg.plain()
-                    .map_or(Ok(()), PlainStream::unwatch)
+                    .map_or(Ok(()), Stream::unwatch)
                     .map_err(|error| RelayError { side, error })?;
             }
         }
@@ -156,14 +147,14 @@ impl<L: Leg> Relay<L> {
         let has_unread_leg = !(self.up.is_reading() && self.down.is_reading());
         if alarm.seconds_left() == 0 {
             let check = |leg: &L| {
-                let socket = leg.socket()?;
+                let socket = leg.socket();
                 if !self.is_probing {
-                    liveness::start_probing(&*socket, dead_peer)?;
+                    liveness::start_probing(socket, dead_peer)?;
                 }
                 if has_unread_leg && let Some(error) = socket.take_error()? {
                     return Err(error);
                 }
-                liveness::check(&*socket, dead_peer)
+                liveness::check(socket, dead_peer)
             };
             let blame = |side| move |error| RelayError { side, error };
             let client = check(&self.client).map_err(blame(Endpoint::Client))?;

@@ -11,7 +11,7 @@ use tokio::io::ReadBuf;
 
 use super::leg::Leg;
 use super::pipe::Pipe;
-use super::plain::PlainStream;
+use crate::event_loop::Stream;
 
 const BUFFER_SIZE: usize = 64 * 1024;
 /// A chunk of this size starts splicing. A full buffer would be too much to ask: a relay that keeps
@@ -31,7 +31,6 @@ pub(super) struct Forwarder {
     source: SourceState,
     /// How many more small chunks will be spliced. At zero it copies.
     splices_left: u8,
-    has_read: bool,
 }
 
 /// What has been read and not yet written.
@@ -69,16 +68,16 @@ impl Forwarder {
         } else {
             Unsent::Bytes { bytes: opening.into(), sent: 0 }
         };
-        Self { unsent, source: SourceState::Reading, splices_left: 0, has_read: false }
+        Self { unsent, source: SourceState::Reading, splices_left: 0 }
     }
 
     pub(super) fn is_reading(&self) -> bool {
         matches!((&self.unsent, &self.source), (Unsent::Nothing, SourceState::Reading))
     }
 
-    /// Whether the destination has no room. The opening is held too, but only until the new socket is seen to be ready.
+    /// Whether the destination has no room.
     pub(super) fn is_behind(&self) -> bool {
-        self.has_read && !matches!(self.unsent, Unsent::Nothing)
+        !matches!(self.unsent, Unsent::Nothing)
     }
 
     pub(super) fn is_done(&self) -> bool {
@@ -110,7 +109,7 @@ impl Forwarder {
                 }
                 _ => {}
             },
-            SourceState::Cut => drop(to.socket().and_then(|to| to.shutdown(Shutdown::Write))),
+            SourceState::Cut => drop(to.socket().shutdown(Shutdown::Write)),
             SourceState::Failed(_) | SourceState::Done => {}
         }
         Poll::Ready(match std::mem::replace(&mut self.source, SourceState::Done) {
@@ -144,6 +143,9 @@ impl Forwarder {
             ready!(self.poll_deliver(cx, to, delivered))?;
             if moved >= QUOTA || !matches!(self.source, SourceState::Reading) {
                 return Poll::Ready(Ok(()));
+            }
+            if from.is_awaiting_input(cx) {
+                return Poll::Pending;
             }
             // With no pipe to be had, it goes on copying.
             let in_bulk = from.plain().filter(|_| self.splices_left > 0);
@@ -186,7 +188,7 @@ impl Forwarder {
     fn poll_splice(
         &mut self,
         cx: &mut Context<'_>,
-        from: &mut PlainStream,
+        from: &mut Stream,
         mut pipe: Pipe,
     ) -> Poll<usize> {
         let moved = match ready!(pipe.poll_fill(cx, from)) {
@@ -228,7 +230,6 @@ impl Forwarder {
     }
 
     fn note_read(&mut self, chunk: usize) {
-        self.has_read = true;
         self.splices_left = match chunk {
             // Splice also gives 0 at urgent data, so only a read may conclude that the stream ended.
             0 => 0,

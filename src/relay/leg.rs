@@ -4,53 +4,64 @@ use std::io::{self, IoSlice};
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll, ready};
 
-use socket2::SockRef;
+use socket2::Socket;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
-use tokio::net::TcpStream;
 use tokio_rustls::TlsStream;
 
-use super::plain::PlainStream;
+use crate::event_loop::Stream;
 
 const READ_AHEAD: usize = 64 * 1024;
 
 pub(crate) trait Leg: AsyncRead + AsyncWrite + Unpin {
     /// The leg itself, if its bytes are the socket's and so can be spliced.
-    fn plain(&mut self) -> Option<&mut PlainStream>;
+    fn plain(&mut self) -> Option<&mut Stream>;
 
-    fn socket(&self) -> io::Result<SockRef<'_>>;
+    fn socket(&self) -> &Socket;
+
+    /// A quick way to learn that a read would only wait.
+    fn is_awaiting_input(&self, cx: &Context<'_>) -> bool;
 }
 
-impl Leg for PlainStream {
-    fn plain(&mut self) -> Option<&mut PlainStream> {
+impl Leg for Stream {
+    fn plain(&mut self) -> Option<&mut Stream> {
         Some(self)
     }
 
-    fn socket(&self) -> io::Result<SockRef<'_>> {
+    fn socket(&self) -> &Socket {
         self.socket()
+    }
+
+    fn is_awaiting_input(&self, cx: &Context<'_>) -> bool {
+        self.is_awaiting_input(cx)
     }
 }
 
 impl Leg for TlsStream<ReadAhead> {
-    fn plain(&mut self) -> Option<&mut PlainStream> {
+    fn plain(&mut self) -> Option<&mut Stream> {
         None
     }
 
-    fn socket(&self) -> io::Result<SockRef<'_>> {
-        Ok((&self.get_ref().0.socket).into())
+    fn socket(&self) -> &Socket {
+        self.get_ref().0.socket.socket()
+    }
+
+    /// rustls may hold bytes that the socket knows nothing of.
+    fn is_awaiting_input(&self, _: &Context<'_>) -> bool {
+        false
     }
 }
 
 /// A socket under TLS. It gives back the opening that was read from it, and reads bulk data in
 /// larger chunks than the 4 KiB that rustls asks for. It holds no buffer while the socket is quiet.
 pub(crate) struct ReadAhead {
-    pub(crate) socket: TcpStream,
+    pub(crate) socket: Stream,
     ahead: Vec<u8>,
     given: usize,
     busy: bool,
 }
 
 impl ReadAhead {
-    pub(crate) fn new(socket: TcpStream, already_read: Vec<u8>) -> Self {
+    pub(crate) fn new(socket: Stream, already_read: Vec<u8>) -> Self {
         Self { socket, ahead: already_read, given: 0, busy: false }
     }
 }

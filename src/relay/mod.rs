@@ -8,11 +8,9 @@ mod duplex;
 mod forwarder;
 mod leg;
 mod pipe;
-mod plain;
 
 pub(crate) use duplex::{Endpoint, Relay, RelayError};
 pub(crate) use leg::{Leg, ReadAhead};
-pub(crate) use plain::PlainStream;
 
 /// Call this every second on the thread that relays. It finds dead peers, and closes idle pipes.
 pub(crate) fn tick() {

@@ -6,9 +6,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::task::{Context, Poll, ready};
 
 use nix::fcntl::{FcntlArg, OFlag, SpliceFFlags, fcntl, splice};
-use tokio::io::Interest;
 
-use super::plain::PlainStream;
+use crate::event_loop::{Interest, Stream};
 
 const PIPE_SIZE: usize = 1 << 20;
 /// Only a connection whose reader is behind keeps one, so this bounds what stalled readers hold.
@@ -50,21 +49,20 @@ impl Pipe {
     pub(super) fn poll_fill(
         &mut self,
         cx: &mut Context<'_>,
-        from: &mut PlainStream,
+        from: &mut Stream,
     ) -> Poll<io::Result<usize>> {
         let pipe = &self.ends.as_ref().ok_or(ErrorKind::BrokenPipe)?.writer;
-        let filled =
-            from.poll_call(cx, Interest::READABLE, |from| transfer(&*from, pipe, PIPE_SIZE));
+        let filled = from.poll_call(cx, Interest::Read, |from| transfer(from, pipe, PIPE_SIZE));
         Poll::Ready(ready!(filled).inspect(|moved| self.unsent += moved))
     }
 
     pub(super) fn poll_drain(
         &mut self,
         cx: &mut Context<'_>,
-        to: &mut PlainStream,
+        to: &mut Stream,
     ) -> Poll<io::Result<usize>> {
         let pipe = &self.ends.as_ref().ok_or(ErrorKind::BrokenPipe)?.reader;
-        let drained = to.poll_call(cx, Interest::WRITABLE, |to| transfer(pipe, &*to, self.unsent));
+        let drained = to.poll_call(cx, Interest::Write, |to| transfer(pipe, to, self.unsent));
         Poll::Ready(match ready!(drained) {
             Ok(0) => Err(ErrorKind::WriteZero.into()),
             result => result.inspect(|moved| self.unsent -= moved),

@@ -1,15 +1,17 @@
 //! The pinned dial. If the source cannot be bound, the dial fails: there is no fallback.
 
-use std::io;
+use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::sync::Arc;
 use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::sys::socket::{setsockopt, sockopt::IpBindAddressNoPort};
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, SockRef, Socket, Type};
 use tokio::net::TcpStream;
 
 use super::options::prepare_for_relaying;
+use crate::event_loop::{EventLoop, Interest, Stream};
 use crate::node::Pins;
 
 #[derive(Debug, Clone, Copy)]
@@ -31,8 +33,27 @@ pub(crate) enum DialError {
 impl Dialler {
     /// The stream, and the source that it has.
     pub(crate) async fn dial(self, to: SocketAddr) -> Result<(TcpStream, SocketAddr), DialError> {
-        let socket = self.bound_socket(to)?;
-        self.connect(socket, to).await.map_err(|cause| DialError::Connect(to, cause))
+        let socket = self.start_connecting(to)?;
+        let connecting = async {
+            let stream = TcpStream::from_std(socket.into())?;
+            let source = || source_once_connected(&SockRef::from(&stream), to);
+            let source = stream.async_io(tokio::io::Interest::WRITABLE, source).await?;
+            Ok((stream, source))
+        };
+        self.in_time(to, connecting).await
+    }
+
+    /// The same, for a stream that `event_loop` watches.
+    pub(crate) async fn dial_for_relaying(
+        self,
+        to: SocketAddr,
+        event_loop: &Arc<EventLoop>,
+    ) -> Result<(Stream, SocketAddr), DialError> {
+        let mut stream = Stream::dialled(self.start_connecting(to)?, event_loop.clone());
+        // A local upstream has answered by the time that `connect` returns, so this seldom waits.
+        let connecting = stream.call(Interest::Write, |socket| source_once_connected(socket, to));
+        let source = self.in_time(to, connecting).await?;
+        Ok((stream, source))
     }
 
     /// Whether `to` takes connections, without its listener seeing one. etcd logs a rejection
@@ -44,7 +65,7 @@ impl Dialler {
         self.dial(to).await.map(drop)
     }
 
-    fn bound_socket(self, to: SocketAddr) -> Result<Socket, DialError> {
+    fn start_connecting(self, to: SocketAddr) -> Result<Socket, DialError> {
         let source = self.pins.toward(to.ip()).ok_or(DialError::Unpinned(to))?;
         let make = || {
             let socket = Socket::new(Domain::for_address(to), Type::STREAM.nonblocking(), None)?;
@@ -57,30 +78,35 @@ impl Dialler {
         };
         let socket = make().map_err(|cause| DialError::Connect(to, cause))?;
         let bound = socket.bind(&SocketAddr::new(source, 0).into());
-        bound.map(|()| socket).map_err(|cause| DialError::Bind(source, cause))
-    }
-
-    async fn connect(self, socket: Socket, to: SocketAddr) -> io::Result<(TcpStream, SocketAddr)> {
+        bound.map_err(|cause| DialError::Bind(source, cause))?;
         #[expect(clippy::disallowed_methods, reason = "the socket is bound to the pinned address")]
         match socket.connect(&to.into()) {
             Err(error) if error.raw_os_error() != Some(Errno::EINPROGRESS as i32) => {
-                return Err(error);
+                Err(DialError::Connect(to, error))
             }
-            _ => {}
-        }
-        let stream = TcpStream::from_std(socket.into())?;
-        // A local upstream has answered by the time that `connect` returns.
-        if stream.peer_addr().is_err() {
-            let answered = tokio::time::timeout(self.connect_timeout, stream.writable()).await;
-            answered.map_err(|_| io::Error::from(io::ErrorKind::TimedOut))??;
-            stream.take_error()?.map_or(Ok(()), Err)?;
-        }
-        match stream.local_addr()? {
-            // With nothing listening, the kernel can pick that very port and connect it to itself.
-            source if source == to => Err(io::ErrorKind::ConnectionRefused.into()),
-            source => Ok((stream, source)),
+            _ => Ok(socket),
         }
     }
+
+    async fn in_time<T>(
+        self,
+        to: SocketAddr,
+        connecting: impl Future<Output = io::Result<T>>,
+    ) -> Result<T, DialError> {
+        let result = tokio::time::timeout(self.connect_timeout, connecting).await;
+        let result = result.unwrap_or_else(|_| Err(ErrorKind::TimedOut.into()));
+        result.map_err(|cause| DialError::Connect(to, cause))
+    }
+}
+
+/// Fails with `WouldBlock` while the handshake goes on.
+fn source_once_connected(socket: &Socket, to: SocketAddr) -> io::Result<SocketAddr> {
+    if socket.peer_addr().is_err() {
+        return Err(socket.take_error()?.unwrap_or(ErrorKind::WouldBlock.into()));
+    }
+    // With nothing listening, the kernel can pick that very port and connect it to itself.
+    let source = socket.local_addr()?.as_socket().filter(|source| *source != to);
+    source.ok_or(ErrorKind::ConnectionRefused.into())
 }
 
 /// The source that the kernel gives an unbound socket. Connecting UDP sends nothing.

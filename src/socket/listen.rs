@@ -5,7 +5,6 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
-use tokio::net::{TcpListener, TcpStream};
 
 use super::options::prepare_for_relaying;
 
@@ -51,22 +50,30 @@ impl Bind {
     }
 }
 
-/// The next connection. A shortage of descriptors or memory is reported and waited out.
-pub(crate) async fn accept(
-    listener: &TcpListener,
-    report: impl Fn(&io::Error),
-) -> (TcpStream, SocketAddr) {
-    let mut pause = SHORTEST_PAUSE;
-    loop {
-        match listener.accept().await {
-            Ok((stream, from)) => return (stream, canonical(from)),
-            Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
-            Err(error) => {
-                report(&error);
-                tokio::time::sleep(pause).await;
-                pause = (pause * 2).min(LONGEST_PAUSE);
+/// Waits out a shortage of descriptors or memory, for longer each time that an accept fails.
+#[derive(Default)]
+pub(crate) struct AcceptBackoff {
+    pause: Duration,
+}
+
+impl AcceptBackoff {
+    /// Passes a connection on. An error is reported and waited out.
+    pub(crate) async fn check<S>(
+        &mut self,
+        accepted: io::Result<(S, SocketAddr)>,
+        report: impl Fn(&io::Error),
+    ) -> Option<(S, SocketAddr)> {
+        match accepted {
+            Ok((stream, from)) => {
+                self.pause = Duration::ZERO;
+                return Some((stream, canonical(from)));
             }
+            Err(error) if error.kind() == ErrorKind::ConnectionAborted => return None,
+            Err(error) => report(&error),
         }
+        self.pause = (self.pause * 2).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+        tokio::time::sleep(self.pause).await;
+        None
     }
 }
 

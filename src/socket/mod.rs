@@ -9,7 +9,7 @@ pub(crate) mod liveness;
 mod options;
 
 pub(crate) use dial::{DialError, Dialler, usual_source};
-pub(crate) use listen::{Bind, accept, canonical};
+pub(crate) use listen::{AcceptBackoff, Bind, canonical};
 pub(crate) use options::close_gracefully;
 
 /// How many descriptors this process may hold now.

@@ -1,6 +1,7 @@
 .PHONY: soak-faults fuzz
 
 soak:: soak-faults
+	PROPTEST_CASES=1000 cargo test --locked --test resilience interleavings::
 
 # See docs/testing.md for the variables that it reads.
 soak-faults: tools

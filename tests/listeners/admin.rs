@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::rig::{LISTENER_ON_VIP, NODE, Rig, Site};
+use crate::rig::{Hosts, LISTENER_ON_VIP, NODE, Rig};
 use lab::{Run, Sourcepin, VIP, Version, eventually};
 
 #[test]
@@ -10,7 +10,7 @@ fn metrics_count_connections_bytes_and_failed_checks() {
     lab::run(|lab| {
         let rig = Rig::start(lab, "enforce: [server_san]", "");
         let is = |selector: &str, value: f64| {
-            eventually(selector, || rig.shim.metric(selector) == Some(value))
+            eventually(selector, || rig.sourcepin.metric(selector) == Some(value))
         };
         let ends = rig.open();
         is("sourcepin_connections_active", 1.0);
@@ -22,7 +22,7 @@ fn metrics_count_connections_bytes_and_failed_checks() {
         is(r#"sourcepin_connections_total{listener="client",outcome="denied"}"#, 1.0);
         is(r#"sourcepin_bytes_total{direction="up"}"#, 4.0);
         is(r#"sourcepin_checks_total{check="server_san",verdict="fail"}"#, 1.0);
-        assert!(rig.shim.get("/metrics").body.ends_with("# EOF\n"));
+        assert!(rig.sourcepin.get("/metrics").body.ends_with("# EOF\n"));
     });
 }
 
@@ -32,22 +32,22 @@ fn status_and_records_show_a_live_connection() {
         let rig = Rig::start(lab, "", "");
         let (client, _server) = rig.open();
         let from = client.local_addr().unwrap();
-        rig.shim.record_of("open", from);
+        rig.sourcepin.record_of("open", from);
 
-        let status = rig.shim.get("/status").body;
+        let status = rig.sourcepin.get("/status").body;
         serde_json::from_str::<Value>(&status).unwrap();
         assert!(status.contains(NODE) && status.contains(&from.to_string()), "{status}");
-        assert!(rig.shim.get("/records").body.contains(&from.to_string()));
+        assert!(rig.sourcepin.get("/records").body.contains(&from.to_string()));
     });
 }
 
 #[test]
 fn status_and_records_answer_loopback_callers_only() {
     lab::run(|lab| {
-        let site = Site::new(lab, Version::V3_5);
-        let shim = Sourcepin::start(
-            &site.node,
-            &site.config("").replace("admin:", "admin: {listen: '[::]:2391'}"),
+        let hosts = Hosts::new(lab, Version::V3_5);
+        let sourcepin = Sourcepin::start(
+            &hosts.node,
+            &hosts.config("").replace("admin:", "admin: {listen: '[::]:2391'}"),
         );
         for (path, from_afar) in [
             ("/livez", 200),
@@ -57,18 +57,18 @@ fn status_and_records_answer_loopback_callers_only() {
             ("/records", 403),
         ] {
             for admin in ["127.0.0.1:2391", "[::1]:2391"] {
-                assert_eq!(site.node.get(admin, path).unwrap().status, 200, "{path} at {admin}");
+                assert_eq!(hosts.node.get(admin, path).unwrap().status, 200, "{path} at {admin}");
             }
             for admin in ["192.168.9.150:2391", "[fd00::150]:2391"] {
                 assert_eq!(
-                    site.client.get(admin, path).unwrap().status,
+                    hosts.client.get(admin, path).unwrap().status,
                     from_afar,
                     "{path} at {admin}"
                 );
             }
         }
         for path in ["/", "/nothing", "/readyz/nobody"] {
-            assert_eq!(shim.get(path).status, 404, "{path}");
+            assert_eq!(sourcepin.get(path).status, 404, "{path}");
         }
     });
 }
@@ -76,27 +76,27 @@ fn status_and_records_answer_loopback_callers_only() {
 #[test]
 fn what_the_config_leaves_out_is_off() {
     lab::run(|lab| {
-        let site = Site::new(lab, Version::V3_5);
-        let rules = site.node.ip("rule");
+        let hosts = Hosts::new(lab, Version::V3_5);
+        let rules = hosts.node.ip("rule");
         let config = "{version: 1, source: 192.168.9.150, records: {to: none},
             listeners: [{name: client, listen: 0.0.0.0:12379, upstream: 192.168.9.150:2379}]}";
-        let shim = Sourcepin::spawn(&site.node, config);
-        site.node.wait_listening(12379);
+        let sourcepin = Sourcepin::spawn(&hosts.node, config);
+        hosts.node.wait_listening(12379);
         let mut rig = Rig {
-            upstream: crate::rig::Upstream::new(&site.node, "192.168.9.150:2379"),
-            site,
-            shim,
+            upstream: crate::rig::Upstream::new(&hosts.node, "192.168.9.150:2379"),
+            hosts,
+            sourcepin,
         };
         rig.open();
 
         assert_eq!(
-            rig.site.node.tool("ss").arg("-Hltn").run().lines().count(),
+            rig.hosts.node.tool("ss").arg("-Hltn").run().lines().count(),
             2,
             "the listener and its upstream"
         );
-        assert_eq!(rig.site.node.ip("rule"), rules);
-        rig.shim.signal(lab::Signal::SIGTERM);
-        assert!(rig.shim.wait_exit().success());
-        assert_eq!(rig.shim.stdout(), "");
+        assert_eq!(rig.hosts.node.ip("rule"), rules);
+        rig.sourcepin.signal(lab::Signal::SIGTERM);
+        assert!(rig.sourcepin.wait_exit().success());
+        assert_eq!(rig.sourcepin.stdout(), "");
     });
 }

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use crate::rig::{LISTENER, LISTENER_ON_VIP, NODE, Rig, Site, Upstream, expect};
+use crate::rig::{Hosts, LISTENER, LISTENER_ON_VIP, NODE, Rig, Upstream, expect};
 use lab::{Sourcepin, VIP, Version, check};
 
 #[test]
@@ -11,8 +11,8 @@ fn allow_from_admits_only_its_addresses() {
         let rig = Rig::start(lab, "allow_from: [192.168.9.11, 192.168.10.0/24]", "");
         rig.assert_refused(LISTENER, b"ping", "denied");
         for allowed in ["192.168.9.11", "192.168.10.200"] {
-            rig.site.client.ip(&format!("address add {allowed}/32 dev eth0"));
-            rig.site.client.connect_from(allowed, LISTENER).unwrap().write_all(b"ping").unwrap();
+            rig.hosts.client.ip(&format!("address add {allowed}/32 dev eth0"));
+            rig.hosts.client.connect_from(allowed, LISTENER).unwrap().write_all(b"ping").unwrap();
             rig.upstream.expect(b"ping");
         }
     });
@@ -21,12 +21,12 @@ fn allow_from_admits_only_its_addresses() {
 #[test]
 fn allow_from_tells_the_families_apart_on_a_dual_stack_listener() {
     lab::run(|lab| {
-        let site = Site::new(lab, Version::V3_5);
+        let hosts = Hosts::new(lab, Version::V3_5);
         let listeners = "listeners:
   - {name: four, listen: '[::]:4000', upstream: 127.0.0.1:2379, allow_from: [192.168.9.0/24]}
   - {name: six, listen: '[::]:6000', upstream: 127.0.0.1:2379, allow_from: ['fd00::/64']}";
-        let shim = Sourcepin::start(&site.node, &site.config(listeners));
-        let rig = Rig { upstream: Upstream::new(&site.node, "127.0.0.1:2379"), site, shim };
+        let sourcepin = Sourcepin::start(&hosts.node, &hosts.config(listeners));
+        let rig = Rig { upstream: Upstream::new(&hosts.node, "127.0.0.1:2379"), hosts, sourcepin };
         rig.assert_relayed("192.168.9.150:4000", b"ping");
         rig.assert_refused("[fd00::150]:4000", b"ping", "denied");
         rig.assert_relayed("[fd00::150]:6000", b"ping");
@@ -71,14 +71,14 @@ fn enforce_lets_through_what_it_cannot_judge_behind_haproxy() {
     lab::run(|lab| {
         let rig = Rig::start(lab, "enforce: [server_san]", "");
         let _haproxy = lab::haproxy(
-            &rig.site.node,
+            &rig.hosts.node,
             6379,
             &format!("listen etcd\n bind {VIP}:6379\n server one {LISTENER}"),
         );
         let hello = rig.hello(VIP);
         let _client = rig.send("192.168.9.153:6379", &hello);
         rig.upstream.expect(&hello);
-        let record = rig.shim.record_where("any", |_| true);
+        let record = rig.sourcepin.record_where("any", |_| true);
         assert_eq!(check(&record, "server_san")["verdict"], "unknown");
     });
 }
@@ -86,11 +86,12 @@ fn enforce_lets_through_what_it_cannot_judge_behind_haproxy() {
 #[test]
 fn enforce_lets_through_what_it_has_no_certificate_to_judge_by() {
     lab::run(|lab| {
-        let site = Site::new(lab, Version::V3_5);
+        let hosts = Hosts::new(lab, Version::V3_5);
         let config = "{version: 1, source: 192.168.9.150, admin: {}, listeners: [
             {name: client, listen: 0.0.0.0:12379, upstream: 192.168.9.150:2379, enforce: [server_san]}]}";
-        let shim = Sourcepin::start(&site.node, config);
-        let rig = Rig { upstream: Upstream::new(&site.node, "192.168.9.150:2379"), site, shim };
+        let sourcepin = Sourcepin::start(&hosts.node, config);
+        let rig =
+            Rig { upstream: Upstream::new(&hosts.node, "192.168.9.150:2379"), hosts, sourcepin };
         let record = rig.assert_relayed(LISTENER_ON_VIP, &rig.hello(VIP));
         assert_eq!(check(&record, "server_san")["verdict"], "unknown");
     });
@@ -109,7 +110,7 @@ fn a_full_listener_refuses_more_and_leaves_the_others_alone() {
 
         let from = first.0.local_addr().unwrap();
         drop(first);
-        rig.shim.record_of("close", from);
+        rig.sourcepin.record_of("close", from);
         rig.open();
     });
 }

@@ -1,6 +1,6 @@
 //! A bad config is refused with its file, line and key, and what is allowed.
 
-use crate::rig::Site;
+use crate::rig::Hosts;
 use lab::{Host, Lab, Sourcepin, Version};
 
 /// Lines 1 to 4. A test's own listener keys start on line 5.
@@ -172,9 +172,9 @@ fn listeners_that_loop_or_collide_are_refused() {
 #[test]
 fn a_passthrough_that_would_weaken_etcd_is_refused_with_the_reason() {
     lab::run(|lab| {
-        let mut site = Site::new(lab, Version::V3_5);
-        site.etcd.set("listen-peer-urls", "https://192.168.9.150:7001");
-        let settings = site.etcd.settings();
+        let mut hosts = Hosts::new(lab, Version::V3_5);
+        hosts.etcd.set("listen-peer-urls", "https://192.168.9.150:7001");
+        let settings = hosts.etcd.settings();
         let to = |upstream: &str| {
             format!("{LISTENER}    listen: 0.0.0.0:12380\n    upstream: {upstream}\n{settings}")
         };
@@ -183,10 +183,10 @@ fn a_passthrough_that_would_weaken_etcd_is_refused_with_the_reason() {
             (to("192.168.9.150:7001"), 6, &["upstream", "peer", "source"]),
             (to("127.0.0.1:2379"), 4, &["allow_from", "loopback"]),
         ];
-        assert_refused(&site.node, cases);
+        assert_refused(&hosts.node, cases);
 
-        site.etcd.set("experimental-peer-skip-client-san-verification", "true");
-        let accepted = Sourcepin::once(&site.node, "check", to("192.168.9.150:7001"));
+        hosts.etcd.set("experimental-peer-skip-client-san-verification", "true");
+        let accepted = Sourcepin::once(&hosts.node, "check", to("192.168.9.150:7001"));
         assert!(accepted.success(), "{accepted:?}");
     });
 }

@@ -4,29 +4,30 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use crate::rig::{NODE, Site, Upstream, send, source_of};
+use crate::rig::{Hosts, NODE, Upstream, send, source_of};
 use lab::{CertSpec, Host, Run, Sourcepin, VIP, Version, binary, eventually};
 
 /// The source that a new connection to a peer port gets.
-fn peer_source(site: &Site) -> String {
-    let peer = Upstream::new(&site.client, "192.168.9.10:2380");
-    let _dial = send(&site.node, "192.168.9.10:2380", b"ping");
+fn peer_source(hosts: &Hosts) -> String {
+    let peer = Upstream::new(&hosts.client, "192.168.9.10:2380");
+    let _dial = send(&hosts.node, "192.168.9.10:2380", b"ping");
     source_of(&peer.expect(b"ping"))
 }
 
 /// Gives the lab the /etc of a kubeadm node.
-fn install_kubeadm_files(site: &Site) {
+fn install_kubeadm_files(hosts: &Hosts) {
     Command::new("mount").args(["-t", "tmpfs", "etc", "/etc"]).run();
-    let pki = site.node.path("pki");
-    let manifest = fs::read_to_string(site.etcd.manifest()).unwrap();
+    let pki = hosts.node.path("pki");
+    let manifest = fs::read_to_string(hosts.etcd.manifest()).unwrap();
     let manifest = manifest.replace(pki.to_str().unwrap(), "/etc/kubernetes/pki/etcd");
     lab::write(
         "/etc/kubernetes/manifests/etcd.yaml",
         manifest.replace(": /run/lab\n", ": /etc/kubernetes/pki/etcd\n"),
     );
-    lab::write("/etc/kubernetes/pki/etcd/ca.crt", fs::read(&site.ca.cert).unwrap());
+    lab::write("/etc/kubernetes/pki/etcd/ca.crt", fs::read(&hosts.ca.cert).unwrap());
     for stem in ["peer", "server"] {
-        site.ca
+        hosts
+            .ca
             .issue(format!("/etc/kubernetes/pki/etcd/{stem}"), CertSpec::node("k8s-master1", NODE));
     }
 }
@@ -41,10 +42,10 @@ fn checked(host: &Host, config: &str) -> String {
 #[test]
 fn check_prints_the_pinned_address_and_why_and_changes_nothing() {
     lab::run(|lab| {
-        let site = Site::new(lab, Version::V3_5);
-        let routing = || site.node.ip("rule") + &site.node.ip("-4 route show table all");
+        let hosts = Hosts::new(lab, Version::V3_5);
+        let routing = || hosts.node.ip("rule") + &hosts.node.ip("-4 route show table all");
         let before = routing();
-        let report = checked(&site.node, &site.config("outbound:"));
+        let report = checked(&hosts.node, &hosts.config("outbound:"));
         assert!(
             report.contains(&format!("pinned:\n  - {NODE}"))
                 && report.contains("advertised peer URL"),
@@ -57,12 +58,12 @@ fn check_prints_the_pinned_address_and_why_and_changes_nothing() {
 #[test]
 fn a_bom_crlf_comments_and_document_markers_change_nothing() {
     lab::run(|lab| {
-        let site = Site::new(lab, Version::V3_5);
-        let plain = site.config("outbound:");
+        let hosts = Hosts::new(lab, Version::V3_5);
+        let plain = hosts.config("outbound:");
         let dressed =
             format!("\u{feff}# A comment\n---\n{}...\n", plain.replace('\n', " # another\n"))
                 .replace('\n', "\r\n");
-        assert_eq!(checked(&site.node, &dressed), checked(&site.node, &plain));
+        assert_eq!(checked(&hosts.node, &dressed), checked(&hosts.node, &plain));
     });
 }
 
@@ -80,11 +81,11 @@ fn each_way_to_name_the_source_pins_the_node_s_own_address() {
     ] {
         lab::run(|lab| {
             lab.set_hosts("192.168.9.150 k8s-master1");
-            let site = Site::new(lab, Version::V3_5);
-            assert_eq!(peer_source(&site), VIP);
+            let hosts = Hosts::new(lab, Version::V3_5);
+            assert_eq!(peer_source(&hosts), VIP);
             let _shim =
-                Sourcepin::start(&site.node, &format!("version: 1\nadmin:\noutbound:\n{keys}\n"));
-            assert_eq!(peer_source(&site), NODE, "{keys}");
+                Sourcepin::start(&hosts.node, &format!("version: 1\nadmin:\noutbound:\n{keys}\n"));
+            assert_eq!(peer_source(&hosts), NODE, "{keys}");
         });
     }
 }
@@ -98,41 +99,41 @@ fn with_several_candidates_check_lists_them_and_run_waits_until_one_is_left() {
         let said = format!("{}{}", check.stdout, check.stderr);
         assert!(check.code == Some(1) && said.contains(NODE) && said.contains(VIP), "{check:?}");
 
-        let shim = Sourcepin::spawn(&node, config);
+        let sourcepin = Sourcepin::spawn(&node, config);
         eventually("/readyz names the candidates", || {
-            shim.wait_status("/readyz", 503).body.contains(VIP)
+            sourcepin.wait_status("/readyz", 503).body.contains(VIP)
         });
-        assert_eq!(shim.get("/livez").status, 200);
+        assert_eq!(sourcepin.get("/livez").status, 200);
         node.ip("address del 192.168.9.153/22 dev eth0");
-        shim.wait_ready();
+        sourcepin.wait_ready();
     });
 }
 
 #[test]
 fn with_no_config_kubeadm_s_manifest_is_read_and_peer_dials_are_pinned() {
     lab::run(|lab| {
-        let site = Site::new(lab, Version::V3_5);
-        install_kubeadm_files(&site);
-        assert!(site.node.command(binary()).arg("check").run().contains(NODE));
-        assert_eq!(peer_source(&site), VIP);
+        let hosts = Hosts::new(lab, Version::V3_5);
+        install_kubeadm_files(&hosts);
+        assert!(hosts.node.command(binary()).arg("check").run().contains(NODE));
+        assert_eq!(peer_source(&hosts), VIP);
 
-        let _shim = site.node.command(binary()).arg("run").background("sourcepin");
+        let _shim = hosts.node.command(binary()).arg("run").background("sourcepin");
         eventually("it is ready", || {
-            site.node.get("127.0.0.1:2391", "/readyz").is_ok_and(|ready| ready.status == 200)
+            hosts.node.get("127.0.0.1:2391", "/readyz").is_ok_and(|ready| ready.status == 200)
         });
-        assert_eq!(peer_source(&site), NODE);
+        assert_eq!(peer_source(&hosts), NODE);
     });
 }
 
 #[test]
 fn a_missing_net_admin_is_named() {
     lab::run(|lab| {
-        let site = Site::new(lab, Version::V3_5);
-        let mut command = site.node.command("setpriv");
+        let hosts = Hosts::new(lab, Version::V3_5);
+        let mut command = hosts.node.command("setpriv");
         command.args(["--bounding-set=-net_admin", "--inh-caps=-net_admin", binary()]);
-        let shim = Sourcepin::spawn_with(&site.node, command, &site.config("outbound:"));
-        shim.wait_output("NET_ADMIN");
-        assert_eq!(peer_source(&site), VIP);
+        let sourcepin = Sourcepin::spawn_with(&hosts.node, command, &hosts.config("outbound:"));
+        sourcepin.wait_output("NET_ADMIN");
+        assert_eq!(peer_source(&hosts), VIP);
     });
 }
 
@@ -147,22 +148,23 @@ fn every_example_passes_check() {
     for example in examples {
         lab::run(|lab| {
             let example = fs::read_to_string(example).unwrap();
-            let mut site = Site::new(lab, Version::V3_5);
+            let mut hosts = Hosts::new(lab, Version::V3_5);
             // An example's comments name the flags that it needs etcd to have.
             let flags = example
                 .split([' ', ';', '\n'])
                 .filter_map(|word| word.strip_prefix("--")?.split_once('='));
             for (flag, value) in flags {
-                site.etcd.set(flag, value);
+                hosts.etcd.set(flag, value);
             }
-            install_kubeadm_files(&site);
-            site.ca
-                .issue(site.node.path("nic2"), CertSpec::new("k8s-master1", &["192.168.144.10"]));
-            site.ca.issue(
+            install_kubeadm_files(&hosts);
+            hosts
+                .ca
+                .issue(hosts.node.path("nic2"), CertSpec::new("k8s-master1", &["192.168.144.10"]));
+            hosts.ca.issue(
                 "/etc/kubernetes/pki/apiserver-etcd-client",
                 CertSpec::client("kube-apiserver-etcd-client"),
             );
-            checked(&site.node, &example);
+            checked(&hosts.node, &example);
         });
     }
 }

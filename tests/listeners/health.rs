@@ -1,6 +1,6 @@
 //! Health checks, which must not fill etcd's log.
 
-use crate::rig::{LISTENER, NODE, Rig, Site};
+use crate::rig::{Hosts, LISTENER, NODE, Rig};
 use lab::{Version, eventually, haproxy};
 
 const PROBES: &str = "sourcepin_probes_total";
@@ -9,7 +9,7 @@ const PROBES: &str = "sourcepin_probes_total";
 fn a_probe_that_sends_nothing_or_only_a_header_is_counted_and_goes_no_further() {
     lab::run(|lab| {
         let rig = Rig::start(lab, "proxy_protocol_from: [192.168.9.10]", "");
-        drop(rig.site.node.connect(LISTENER).unwrap());
+        drop(rig.hosts.node.connect(LISTENER).unwrap());
         for probe in [
             &b""[..],
             b"PROXY TCP4 192.168.9.1 192.168.9.2 1 2\r\n",
@@ -17,9 +17,9 @@ fn a_probe_that_sends_nothing_or_only_a_header_is_counted_and_goes_no_further() 
         ] {
             drop(rig.send(LISTENER, probe));
         }
-        eventually("four probes are counted", || rig.shim.metric(PROBES) == Some(4.0));
+        eventually("four probes are counted", || rig.sourcepin.metric(PROBES) == Some(4.0));
         rig.upstream.assert_untouched();
-        assert_eq!(rig.shim.stdout(), "");
+        assert_eq!(rig.sourcepin.stdout(), "");
     });
 }
 
@@ -27,8 +27,8 @@ fn a_probe_that_sends_nothing_or_only_a_header_is_counted_and_goes_no_further() 
 fn haproxy_s_tcp_checks_flood_etcd_s_log_unless_they_go_to_a_listener() {
     for version in Version::BOTH {
         lab::run(|lab| {
-            let mut site = Site::new(lab, version);
-            site.etcd.start_alone();
+            let mut hosts = Hosts::new(lab, version);
+            hosts.etcd.start_alone();
             let balancer = lab.host("balancer", &["192.168.9.151/16"]);
             // Without `linger`, haproxy resets a connection before it can be accepted.
             let connect = "option tcp-check\n tcp-check connect default linger";
@@ -41,19 +41,19 @@ fn haproxy_s_tcp_checks_flood_etcd_s_log_unless_they_go_to_a_listener() {
                     ),
                 )
             };
-            let shim = site.listen("proxy_protocol_from: [192.168.9.151]", "");
+            let sourcepin = hosts.listen("proxy_protocol_from: [192.168.9.151]", "");
             for (host, options) in
-                [(&site.client, ""), (&balancer, "send-proxy"), (&balancer, "send-proxy-v2")]
+                [(&hosts.client, ""), (&balancer, "send-proxy"), (&balancer, "send-proxy-v2")]
             {
-                let before = shim.metric(PROBES).unwrap_or(0.0);
+                let before = sourcepin.metric(PROBES).unwrap_or(0.0);
                 let _haproxy = checking(host, &format!("{LISTENER} {options}"));
-                eventually("probes are counted", || shim.metric(PROBES) >= Some(before + 5.0));
+                eventually("probes are counted", || sourcepin.metric(PROBES) >= Some(before + 5.0));
             }
-            assert_eq!(site.etcd.rejections(), [""; 0]);
-            assert_eq!(shim.stdout(), "");
+            assert_eq!(hosts.etcd.rejections(), [""; 0]);
+            assert_eq!(sourcepin.stdout(), "");
 
-            let _direct = checking(&site.client, &format!("{NODE}:2379"));
-            eventually("etcd logs the direct probes", || site.etcd.rejections().len() >= 5);
+            let _direct = checking(&hosts.client, &format!("{NODE}:2379"));
+            eventually("etcd logs the direct probes", || hosts.etcd.rejections().len() >= 5);
         });
     }
 }
@@ -62,25 +62,25 @@ fn haproxy_s_tcp_checks_flood_etcd_s_log_unless_they_go_to_a_listener() {
 fn a_listener_s_readiness_gives_haproxy_etcd_s_health_and_adds_no_rejections() {
     for version in Version::BOTH {
         lab::run(|lab| {
-            let mut site = Site::new(lab, version);
-            let shim = site.listen("", "");
-            shim.wait_status("/readyz/client", 503);
+            let mut hosts = Hosts::new(lab, version);
+            let sourcepin = hosts.listen("", "");
+            sourcepin.wait_status("/readyz/client", 503);
             let backend = "listen etcd\n bind :6379\n option httpchk GET /readyz/client
                 server one 127.0.0.1:12379 check port 2391 inter 50ms rise 1 fall 1";
-            let balancer = haproxy(&site.node, 6379, backend);
+            let balancer = haproxy(&hosts.node, 6379, backend);
             balancer.wait_output("etcd/one is DOWN");
 
-            site.etcd.start_alone();
-            shim.wait_status("/readyz/client", 200);
+            hosts.etcd.start_alone();
+            sourcepin.wait_status("/readyz/client", 200);
             balancer.wait_output("etcd/one is UP");
             // Long enough for any cached answer to be renewed.
             std::thread::sleep(std::time::Duration::from_millis(1500));
-            assert_eq!(site.etcd.rejections(), [""; 0]);
+            assert_eq!(hosts.etcd.rejections(), [""; 0]);
 
-            site.etcd.stop();
-            shim.wait_status("/readyz/client", 503);
+            hosts.etcd.stop();
+            sourcepin.wait_status("/readyz/client", 503);
             assert_eq!(
-                shim.get("/livez").status,
+                sourcepin.get("/livez").status,
                 200,
                 "etcd's trouble must not get sourcepin restarted"
             );
@@ -91,13 +91,13 @@ fn a_listener_s_readiness_gives_haproxy_etcd_s_health_and_adds_no_rejections() {
 #[test]
 fn a_listener_is_unready_while_etcd_is_frozen_although_its_port_accepts() {
     lab::run(|lab| {
-        let mut site = Site::new(lab, Version::V3_5);
-        site.etcd.start_alone();
-        let shim = site.listen("", "timeouts: {connect: 1s, handshake: 1s}");
-        shim.wait_status("/readyz/client", 200);
-        site.etcd.process().signal(lab::Signal::SIGSTOP);
-        site.node.connect("127.0.0.1:2379").unwrap();
-        shim.wait_status("/readyz/client", 503);
+        let mut hosts = Hosts::new(lab, Version::V3_5);
+        hosts.etcd.start_alone();
+        let sourcepin = hosts.listen("", "timeouts: {connect: 1s, handshake: 1s}");
+        sourcepin.wait_status("/readyz/client", 200);
+        hosts.etcd.process().signal(lab::Signal::SIGSTOP);
+        hosts.node.connect("127.0.0.1:2379").unwrap();
+        sourcepin.wait_status("/readyz/client", 503);
     });
 }
 
@@ -105,23 +105,24 @@ fn a_listener_is_unready_while_etcd_is_frozen_although_its_port_accepts() {
 fn readiness_adds_no_rejections_where_etcd_has_no_metrics_port() {
     for version in Version::BOTH {
         lab::run(|lab| {
-            let mut site = Site::new(lab, version);
-            site.etcd
+            let mut hosts = Hosts::new(lab, version);
+            hosts
+                .etcd
                 .unset("listen-metrics-urls")
                 .set("heartbeat-interval", "20")
                 .set("election-timeout", "100")
                 .start();
             eventually("etcd serves", || {
-                lab::Run::finish(&mut site.etcd.etcdctl("endpoint health")).success()
+                lab::Run::finish(&mut hosts.etcd.etcdctl("endpoint health")).success()
             });
-            let before = site.etcd.rejections();
-            let shim = site.listen("", "");
-            shim.wait_status("/readyz/client", 200);
+            let before = hosts.etcd.rejections();
+            let sourcepin = hosts.listen("", "");
+            sourcepin.wait_status("/readyz/client", 200);
             std::thread::sleep(std::time::Duration::from_millis(500));
-            assert_eq!(site.etcd.rejections(), before);
+            assert_eq!(hosts.etcd.rejections(), before);
 
-            site.etcd.stop();
-            shim.wait_status("/readyz/client", 503);
+            hosts.etcd.stop();
+            sourcepin.wait_status("/readyz/client", 503);
         });
     }
 }

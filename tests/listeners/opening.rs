@@ -15,7 +15,7 @@ const HEADER: usize = 5;
 fn sni_and_alpn_are_read_however_the_hello_is_split() {
     lab::run(|lab| {
         let rig = Rig::start(lab, "allow_sni: [k8s-master1]", "");
-        let hello = rig.site.tls().alpn(&["h2", "http/1.1"]).hello("k8s-master1");
+        let hello = rig.hosts.tls().alpn(&["h2", "http/1.1"]).hello("k8s-master1");
         // Each pair is the size of a TLS record and of a TCP segment.
         for (record, segment) in
             [(16384, 16384), (16384, 1), (16384, 700), (1, 16384), (3, 50), (100, 7), (1000, 1005)]
@@ -31,7 +31,7 @@ fn sni_and_alpn_are_read_however_the_hello_is_split() {
             }
             rig.upstream.expect(&bytes);
             let seen = json!({"tls": true, "sni": "k8s-master1", "alpn": ["h2", "http/1.1"]});
-            assert_fields(&rig.shim.record_of("open", client.local_addr().unwrap()), seen);
+            assert_fields(&rig.sourcepin.record_of("open", client.local_addr().unwrap()), seen);
         }
     });
 }
@@ -92,9 +92,9 @@ fn a_hostile_sni_stays_text() {
 
         drop(rig.send(LISTENER, &hello));
         // Reading the records fails on any line that is not JSON.
-        rig.shim.record_where("any", |_| true);
-        assert!(!(rig.shim.stdout() + &rig.shim.stderr()).contains('\x1b'));
-        assert!(!rig.shim.get("/metrics").body.contains(".test"));
+        rig.sourcepin.record_where("any", |_| true);
+        assert!(!(rig.sourcepin.stdout() + &rig.sourcepin.stderr()).contains('\x1b'));
+        assert!(!rig.sourcepin.get("/metrics").body.contains(".test"));
     });
 }
 

@@ -71,7 +71,7 @@ fn a_header_may_arrive_byte_by_byte_or_joined_to_the_hello() {
         for (header, client) in [(v1, "192.168.9.153:1111"), (v2, "192.168.9.153:2222")] {
             let _joined = rig.send(LISTENER, &[&header[..], &hello].concat());
             assert_eq!(source_of(&rig.upstream.expect(&hello)), NODE);
-            let record = rig.shim.record_of("open", client.parse().unwrap());
+            let record = rig.sourcepin.record_of("open", client.parse().unwrap());
             assert_fields(&record, json!({"from_vip": true, "destination": "192.168.9.153:2379"}));
 
             let mut dripping = rig.send(LISTENER, b"");
@@ -120,7 +120,7 @@ fn a_header_without_addresses_leaves_the_sender_as_the_client() {
             let mut client = rig.send(LISTENER, &[header, b"ping"].concat());
             rig.upstream.expect(b"ping").write_all(b"pong").unwrap();
             expect(&mut client, b"pong");
-            rig.shim.record_of("open", client.local_addr().unwrap());
+            rig.sourcepin.record_of("open", client.local_addr().unwrap());
         }
     });
 }

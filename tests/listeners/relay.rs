@@ -9,7 +9,7 @@ use serde_json::json;
 use socket2::SockRef;
 
 use crate::rig::{CLIENT, CLIENT_V6, LISTENER, LISTENER_ON_VIP, NODE, NODE_V6};
-use crate::rig::{Rig, Site, Upstream, expect, send, source_of};
+use crate::rig::{Hosts, Rig, Upstream, expect, send, source_of};
 use lab::{Run, Sourcepin, VIP, Version, address, assert_fields, check, eventually};
 
 #[test]
@@ -33,7 +33,7 @@ fn bytes_pass_unchanged_in_both_directions_and_are_counted() {
         drop((client, server));
 
         let totals = json!({"outcome": "closed", "bytes_up": up.len() + 4, "bytes_down": down.len(), "tls": false});
-        assert_fields(&rig.shim.record_of("close", from), totals);
+        assert_fields(&rig.sourcepin.record_of("close", from), totals);
     });
 }
 
@@ -46,7 +46,7 @@ fn a_connection_gives_an_open_record_at_once_and_one_close_record() {
         let server = rig.upstream.expect(&hello);
         let from = client.local_addr().unwrap();
 
-        let open = rig.shim.record_of("open", from);
+        let open = rig.sourcepin.record_of("open", from);
         let shared = json!({
             "v": 1, "run": open["run"].as_str().unwrap(), "id": open["id"].as_u64().unwrap(),
             "path": "passthrough", "listener": "client", "from_vip": false, "destination": LISTENER_ON_VIP,
@@ -62,10 +62,10 @@ fn a_connection_gives_an_open_record_at_once_and_one_close_record() {
         assert_fields(check(&open, "server_san"), verdict);
 
         drop((client, server));
-        let close = rig.shim.record_of("close", from);
+        let close = rig.sourcepin.record_of("close", from);
         assert_fields(&close, shared);
         assert!(close["duration_ms"].is_number(), "{close}");
-        assert_eq!(rig.shim.records().len(), 2);
+        assert_eq!(rig.sourcepin.records().len(), 2);
     });
 }
 
@@ -73,35 +73,35 @@ fn a_connection_gives_an_open_record_at_once_and_one_close_record() {
 fn a_client_that_dials_from_the_vip_is_marked() {
     lab::run(|lab| {
         let rig = Rig::start(lab, "", "");
-        let mut client = rig.site.node.connect_from(VIP, LISTENER).unwrap();
+        let mut client = rig.hosts.node.connect_from(VIP, LISTENER).unwrap();
         client.write_all(b"ping").unwrap();
         assert_eq!(source_of(&rig.upstream.expect(b"ping")), NODE);
-        assert_eq!(rig.shim.record_of("open", client.local_addr().unwrap())["from_vip"], true);
+        assert_eq!(rig.sourcepin.record_of("open", client.local_addr().unwrap())["from_vip"], true);
     });
 }
 
 #[test]
 fn the_upstream_sees_the_pinned_address_where_the_kernel_would_pick_the_vip() {
     lab::run(|lab| {
-        let site = Site::new(lab, Version::V3_5);
-        site.node.ip("address add fd00::11/128 dev eth0");
+        let hosts = Hosts::new(lab, Version::V3_5);
+        hosts.node.ip("address add fd00::11/128 dev eth0");
         let listeners = "listeners:
   - {name: four, listen: '[::]:4000', upstream: '192.168.9.10:2379'}
   - {name: six, listen: '0.0.0.0:6000', upstream: '[fd00::10]:2379'}";
-        let config = site.config(&format!("source: [{NODE}, '{NODE_V6}']\n{listeners}"));
-        let shim = Sourcepin::start(&site.node, &config);
+        let config = hosts.config(&format!("source: [{NODE}, '{NODE_V6}']\n{listeners}"));
+        let sourcepin = Sourcepin::start(&hosts.node, &config);
 
         for (target, unpinned, listener, client, pinned) in [
             ("192.168.9.10:2379", VIP, "[fd00::150]:4000", CLIENT_V6, NODE),
             ("[fd00::10]:2379", "fd00::11", "192.168.9.150:6000", CLIENT, NODE_V6),
         ] {
-            let upstream = Upstream::new(&site.client, target);
-            let _direct = send(&site.node, target, b"direct");
+            let upstream = Upstream::new(&hosts.client, target);
+            let _direct = send(&hosts.node, target, b"direct");
             assert_eq!(source_of(&upstream.expect(b"direct")), unpinned);
 
-            let relayed = send(&site.client, listener, b"relayed");
+            let relayed = send(&hosts.client, listener, b"relayed");
             assert_eq!(source_of(&upstream.expect(b"relayed")), pinned);
-            let record = shim.record_of("open", relayed.local_addr().unwrap());
+            let record = sourcepin.record_of("open", relayed.local_addr().unwrap());
             assert_eq!([address(&record, "client"), address(&record, "source")], [client, pinned]);
         }
     });
@@ -113,12 +113,12 @@ fn without_the_pinned_address_a_dial_fails_rather_than_leave_unpinned() {
         lab::run(|lab| {
             let rig = Rig::start(lab, "", &format!("source: {source}"));
             // With this, binding to the missing address would succeed.
-            rig.site.node.sysctl("net.ipv4.ip_nonlocal_bind", "1");
-            rig.site.node.ip("address del 192.168.9.150/16 dev eth0");
+            rig.hosts.node.sysctl("net.ipv4.ip_nonlocal_bind", "1");
+            rig.hosts.node.ip("address del 192.168.9.150/16 dev eth0");
             rig.assert_refused(LISTENER_ON_VIP, b"ping", "dial_failed");
 
-            rig.site.node.ip("address add 192.168.9.150/16 metric 100 dev eth0");
-            rig.shim.wait_ready();
+            rig.hosts.node.ip("address add 192.168.9.150/16 metric 100 dev eth0");
+            rig.sourcepin.wait_ready();
             assert_eq!(address(&rig.assert_relayed(LISTENER_ON_VIP, b"ping"), "source"), NODE);
         });
     }
@@ -130,8 +130,8 @@ fn pinned_dials_to_different_upstreams_share_source_ports() {
     lab::run(|lab| {
         let second = "  - {name: second, listen: 0.0.0.0:12378, upstream: 127.0.0.1:2378, allow_from: [192.168.9.10]}";
         let rig = Rig::start(lab, "", second);
-        let other = Upstream::new(&rig.site.node, "127.0.0.1:2378");
-        rig.site.node.sysctl("net.ipv4.ip_local_port_range", "20000 20009");
+        let other = Upstream::new(&rig.hosts.node, "127.0.0.1:2378");
+        rig.hosts.node.sysctl("net.ipv4.ip_local_port_range", "20000 20009");
         let through_both =
             |_| (rig.open(), rig.send("192.168.9.150:12378", b"ping"), other.expect(b"ping"));
         let _sixteen_on_ten_ports: Vec<_> = (0..8).map(through_both).collect();
@@ -153,7 +153,7 @@ fn a_half_close_from_either_side_carries_through_and_the_other_direction_goes_on
             second.write_all(b"an answer").unwrap();
             drop(second);
             assert_eq!(read_to_end(&mut first), "an answer");
-            assert_eq!(rig.shim.record_of("close", from)["outcome"], "closed");
+            assert_eq!(rig.sourcepin.record_of("close", from)["outcome"], "closed");
         }
     });
 }
@@ -177,15 +177,18 @@ fn a_stream_that_is_recorded_as_closed_still_reaches_a_reader_that_is_late() {
     lab::run(|lab| {
         let rig = Rig::start(lab, "", "timeouts: {dead_peer: 2s}");
         // The answer then waits in sourcepin's socket: it fits there, and not in the client's.
-        rig.site.node.sysctl("net.ipv4.tcp_wmem", "4096 1000000 1000000");
-        rig.site.client.sysctl("net.ipv4.tcp_rmem", "4096 8192 8192");
+        rig.hosts.node.sysctl("net.ipv4.tcp_wmem", "4096 1000000 1000000");
+        rig.hosts.client.sysctl("net.ipv4.tcp_rmem", "4096 8192 8192");
         let (mut client, mut server) = rig.open();
         let answer = "a".repeat(30_000);
         client.shutdown(Shutdown::Write).unwrap();
         assert_eq!(read_to_end(&mut server), "");
         server.write_all(answer.as_bytes()).unwrap();
         drop(server);
-        assert_eq!(rig.shim.record_of("close", client.local_addr().unwrap())["outcome"], "closed");
+        assert_eq!(
+            rig.sourcepin.record_of("close", client.local_addr().unwrap())["outcome"],
+            "closed"
+        );
         thread::sleep(Duration::from_secs(5));
         assert!(read_to_end(&mut client) == answer);
     });
@@ -197,7 +200,7 @@ fn a_client_that_pauses_or_reads_slowly_gets_its_whole_stream_as_it_does_without
     const SLOW_SECONDS: usize = 7;
     lab::run(|lab| {
         let rig = Rig::start(lab, "", "timeouts: {dead_peer: 2s}");
-        let direct = Upstream::new(&rig.site.node, "192.168.9.150:2378");
+        let direct = Upstream::new(&rig.hosts.node, "192.168.9.150:2378");
         let open_direct = || (rig.send("192.168.9.150:2378", b"ping"), direct.expect(b"ping"));
         let mut stream = vec![0; 16 << 20];
         fastrand::Rng::with_seed(0).fill(&mut stream);
@@ -238,7 +241,7 @@ fn a_reset_from_either_side_arrives_as_a_reset() {
                 other.read(&mut [0]).map_err(|error| error.kind()),
                 Err(ErrorKind::ConnectionReset)
             );
-            assert_eq!(rig.shim.record_of("close", from)["outcome"], outcome);
+            assert_eq!(rig.sourcepin.record_of("close", from)["outcome"], outcome);
         }
     });
 }
@@ -254,7 +257,7 @@ fn an_idle_connection_outlives_every_timeout_and_has_keepalive_on_both_legs() {
 
         for leg in ["sport = :12379", "dport = :2379"] {
             eventually(&format!("a keepalive timer where {leg}"), || {
-                rig.site
+                rig.hosts
                     .node
                     .tool("ss")
                     .args(["-Htno", "state", "established", leg])
@@ -268,18 +271,18 @@ fn an_idle_connection_outlives_every_timeout_and_has_keepalive_on_both_legs() {
 #[test]
 fn an_upstream_that_is_down_fails_that_connection_only() {
     lab::run(|lab| {
-        let Rig { site, upstream, shim } = Rig::start(lab, "", "");
+        let Rig { hosts, upstream, sourcepin } = Rig::start(lab, "", "");
         drop(upstream);
-        let _refused = send(&site.client, LISTENER, b"ping");
-        shim.record(json!({"event": "close", "outcome": "dial_failed"}));
+        let _refused = send(&hosts.client, LISTENER, b"ping");
+        sourcepin.record(json!({"event": "close", "outcome": "dial_failed"}));
         assert_eq!(
-            shim.records().len(),
+            sourcepin.records().len(),
             1,
             "a connection that never reached its upstream has no open record"
         );
 
-        let upstream = Upstream::new(&site.node, "127.0.0.1:2379");
-        Rig { site, upstream, shim }.open();
+        let upstream = Upstream::new(&hosts.node, "127.0.0.1:2379");
+        Rig { hosts, upstream, sourcepin }.open();
     });
 }
 

@@ -18,14 +18,14 @@ pub const LISTENER: &str = "192.168.9.150:12379";
 pub const LISTENER_ON_VIP: &str = "192.168.9.153:12379";
 
 /// The hosts, and an etcd that has its settings and certificates but is not running.
-pub struct Site {
+pub struct Hosts {
     pub node: Host,
     pub client: Host,
     pub ca: Ca,
     pub etcd: Member,
 }
 
-impl Site {
+impl Hosts {
     pub fn new(lab: &Lab, version: Version) -> Self {
         let node = lab.host(
             "k8s-master1",
@@ -63,25 +63,25 @@ impl Site {
 }
 
 pub struct Rig {
-    pub site: Site,
+    pub hosts: Hosts,
     pub upstream: Upstream,
-    pub shim: Sourcepin,
+    pub sourcepin: Sourcepin,
 }
 
 impl Rig {
-    /// See [`Site::listen`].
+    /// See [`Hosts::listen`].
     pub fn start(lab: &Lab, options: &str, rest: &str) -> Self {
-        let site = Site::new(lab, Version::V3_5);
-        let upstream = Upstream::new(&site.node, "127.0.0.1:2379");
-        Self { shim: site.listen(options, rest), upstream, site }
+        let hosts = Hosts::new(lab, Version::V3_5);
+        let upstream = Upstream::new(&hosts.node, "127.0.0.1:2379");
+        Self { sourcepin: hosts.listen(options, rest), upstream, hosts }
     }
 
     pub fn hello(&self, server: &str) -> Vec<u8> {
-        self.site.tls().alpn(&["h2"]).hello(server)
+        self.hosts.tls().alpn(&["h2"]).hello(server)
     }
 
     pub fn send(&self, to: &str, bytes: &[u8]) -> TcpStream {
-        send(&self.site.client, to, bytes)
+        send(&self.hosts.client, to, bytes)
     }
 
     /// Both ends of a connection through the listener.
@@ -94,7 +94,7 @@ impl Rig {
     pub fn assert_relayed(&self, to: &str, opening: &[u8]) -> Value {
         let client = self.send(to, opening);
         let _server = self.upstream.expect(opening);
-        self.shim.record_of("open", client.local_addr().unwrap())
+        self.sourcepin.record_of("open", client.local_addr().unwrap())
     }
 
     /// Asserts that the connection ends without reaching the upstream, and returns the `close` record.
@@ -104,7 +104,7 @@ impl Rig {
         let address = client.local_addr().unwrap();
         assert_ends(&mut client);
         drop(client);
-        let record = self.shim.record_of("close", address);
+        let record = self.sourcepin.record_of("close", address);
         assert_eq!(record["outcome"], outcome, "{record}");
         self.upstream.assert_untouched();
         record

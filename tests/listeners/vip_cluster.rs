@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::rig::{CLIENT, NODE, Site};
+use crate::rig::{CLIENT, Hosts, NODE};
 use lab::{Cluster, Run, Sourcepin, VIP, Version};
 use lab::{address, assert_fields, check, eventually, haproxy};
 
@@ -26,7 +26,7 @@ fn the_holder_of_the_vip_can_join_only_with_sourcepin() {
             let rejections = cluster.san_rejections();
 
             let holder = &mut cluster.members[0];
-            let shim = Sourcepin::start(
+            let sourcepin = Sourcepin::start(
                 &holder.host,
                 &format!("version: 1\n{}outbound:\nadmin:\n", holder.settings()),
             );
@@ -36,7 +36,7 @@ fn the_holder_of_the_vip_can_join_only_with_sourcepin() {
             assert_eq!(cluster.members[2].etcdctl("get joined --print-value-only").run(), "yes\n");
 
             for peer in &cluster.members[1..] {
-                let record = shim
+                let record = sourcepin
                     .record(json!({"event": "open", "upstream": format!("{}:2380", peer.address)}));
                 assert_eq!(
                     (record["path"].as_str(), address(&record, "source").as_str()),
@@ -67,9 +67,9 @@ fn etcdctl_works_through_haproxy_and_a_listener_and_arrives_from_the_primary_add
     for version in Version::BOTH {
         lab::run(|lab| {
             lab.set_hosts(&format!("{VIP} k8s-master1"));
-            let mut site = Site::new(lab, version);
-            site.etcd.start_alone();
-            let shim = site.listen(
+            let mut hosts = Hosts::new(lab, version);
+            hosts.etcd.start_alone();
+            let sourcepin = hosts.listen(
                 "proxy_protocol_from: [127.0.0.1], allow_sni: [k8s-master1], enforce: [server_san]",
                 "",
             );
@@ -77,9 +77,9 @@ fn etcdctl_works_through_haproxy_and_a_listener_and_arrives_from_the_primary_add
                 "listen etcd\n bind {VIP}:2379\n server local 127.0.0.1:12379 send-proxy-v2"
             );
             let _haproxy =
-                haproxy(&site.node, 6443, &format!("{frontend}\nlisten started\n bind :6443"));
+                haproxy(&hosts.node, 6443, &format!("{frontend}\nlisten started\n bind :6443"));
             let etcdctl = |arguments: &str| {
-                site.etcd.etcdctl_from(&site.client, "https://k8s-master1:2379", arguments)
+                hosts.etcd.etcdctl_from(&hosts.client, "https://k8s-master1:2379", arguments)
             };
 
             let watch = etcdctl("watch greeting --rev=1").background("etcdctl watch");
@@ -87,11 +87,11 @@ fn etcdctl_works_through_haproxy_and_a_listener_and_arrives_from_the_primary_add
                 etcdctl(&format!("put greeting {value}")).run();
                 watch.wait_output(value);
             }
-            let snapshot = site.client.path("snapshot.db");
+            let snapshot = hosts.client.path("snapshot.db");
             etcdctl("snapshot save").arg(&snapshot).run();
             etcdctl("snapshot status").arg(&snapshot).run();
 
-            let record = shim.record(json!({"event": "open"}));
+            let record = sourcepin.record(json!({"event": "open"}));
             assert_fields(
                 &record,
                 json!({"destination": "192.168.9.153:2379", "sni": "k8s-master1", "alpn": ["h2"]}),
@@ -100,15 +100,16 @@ fn etcdctl_works_through_haproxy_and_a_listener_and_arrives_from_the_primary_add
             for name in ["server_san", "sni_allowed"] {
                 assert_eq!(check(&record, name)["verdict"], "pass", "{record}");
             }
-            let at_etcd = site
+            let at_etcd = hosts
                 .node
                 .tool("ss")
                 .args(["-Htn", "state", "established", "src 127.0.0.1:2379"])
                 .run();
             assert!(at_etcd.contains(&format!("{NODE}:")) && !at_etcd.contains(VIP), "{at_etcd}");
             let size = snapshot.metadata().unwrap().len();
-            shim.record_where("the snapshot", |record| record["bytes_down"].as_u64() > Some(size));
-            assert_eq!(site.etcd.rejections(), [""; 0]);
+            sourcepin
+                .record_where("the snapshot", |record| record["bytes_down"].as_u64() > Some(size));
+            assert_eq!(hosts.etcd.rejections(), [""; 0]);
         });
     }
 }

@@ -9,20 +9,20 @@ use std::thread::{self, sleep};
 use std::time::Duration;
 
 use crate::gateway::{Gateway, Key};
-use crate::rig::{CONFIG, Rig, UPSTREAM, VIP, Way, blackholed, config_with};
+use crate::rig::{CONFIG, Frontend, Rig, UPSTREAM, VIP, blackholed, config_with};
 use crate::usage::Usage;
 use lab::{Lab, Member, PATIENCE, Signal, Version, eventually};
 
-const WAYS: [Way; 2] = [Way::Passthrough, Way::Terminate];
+const FRONTENDS: [Frontend; 2] = [Frontend::Passthrough, Frontend::Terminate];
 
-struct Store {
+struct EtcdRig {
     rig: Rig,
     etcd: Member,
     acknowledged: RefCell<Vec<Key>>,
     baseline: Usage,
 }
 
-impl Store {
+impl EtcdRig {
     fn start(lab: &Lab, config: &str) -> Self {
         let rig = Rig::start(lab, config);
         let mut etcd = Member::new(&rig.upstream, UPSTREAM, &rig.ca, Version::V3_5);
@@ -33,12 +33,12 @@ impl Store {
         store
     }
 
-    /// A new connection by each way, which has had a write acknowledged.
+    /// A new connection through each frontend, which has had a write acknowledged.
     fn sessions(&self) -> [(SocketAddr, Gateway); 2] {
-        WAYS.map(|way| {
-            let tcp = self.dial(way);
+        FRONTENDS.map(|frontend| {
+            let tcp = self.dial(frontend);
             let address = tcp.local_addr().unwrap();
-            let server = if way.ends_tls() { VIP } else { UPSTREAM };
+            let server = if frontend.ends_tls() { VIP } else { UPSTREAM };
             let mut gateway = Gateway::open(&self.tls(), tcp, server, PATIENCE).unwrap();
             let key = Key(self.acknowledged.borrow().len() as u64);
             gateway.put(key).expect("etcd takes a write");
@@ -56,14 +56,14 @@ impl Store {
     }
 
     fn assert_dials_fail(&self) {
-        for way in WAYS {
-            assert_eq!(self.refused(way)["outcome"], "dial_failed", "{way:?}");
+        for frontend in FRONTENDS {
+            assert_eq!(self.refused(frontend)["outcome"], "dial_failed", "{frontend:?}");
         }
-        assert_eq!(self.shim.get("/livez").status, 200);
+        assert_eq!(self.sourcepin.get("/livez").status, 200);
     }
 }
 
-impl Deref for Store {
+impl Deref for EtcdRig {
     type Target = Rig;
 
     fn deref(&self) -> &Rig {
@@ -76,7 +76,7 @@ const UNANSWERED: Key = Key(1 << 40);
 #[test]
 fn etcd_killed_with_requests_unread_is_an_upstream_reset_and_its_restart_needs_no_help() {
     lab::run(|lab| {
-        let mut store = Store::start(lab, CONFIG);
+        let mut store = EtcdRig::start(lab, CONFIG);
         let sessions = store.sessions();
         store.etcd.process().signal(Signal::SIGSTOP);
         let requests = sessions.map(|(address, mut gateway)| {
@@ -101,7 +101,7 @@ fn etcd_killed_with_requests_unread_is_an_upstream_reset_and_its_restart_needs_n
 #[test]
 fn etcd_restarted_in_good_order_closes_its_connections() {
     lab::run(|lab| {
-        let mut store = Store::start(lab, CONFIG);
+        let mut store = EtcdRig::start(lab, CONFIG);
         let sessions = store.sessions();
         store.etcd.process().signal(Signal::SIGTERM);
         for (address, gateway) in sessions {
@@ -117,7 +117,7 @@ fn etcd_restarted_in_good_order_closes_its_connections() {
 fn etcd_blackholed_times_out_idle_and_busy_connections_and_fails_new_ones() {
     lab::run(|lab| {
         let timeouts = [("dead_peer: 100s", "dead_peer: 3s"), ("connect: 100s", "connect: 2s")];
-        let store = Store::start(lab, &config_with(&timeouts));
+        let store = EtcdRig::start(lab, &config_with(&timeouts));
         let (idle, busy) = (store.sessions(), store.sessions());
         blackholed(&store.upstream, || {
             for (address, mut gateway) in busy {
@@ -137,10 +137,10 @@ fn etcd_blackholed_times_out_idle_and_busy_connections_and_fails_new_ones() {
 fn writes_go_on_while_5000_connections_drip_or_never_finish_their_opening() {
     const SLOW: usize = 5000;
     lab::run(|lab| {
-        let store = Store::start(lab, &config_with(&[("handshake: 100s", "handshake: 10s")]));
+        let store = EtcdRig::start(lab, &config_with(&[("handshake: 100s", "handshake: 10s")]));
         let hello = store.tls().hello(VIP);
         let begin = |index: usize| {
-            let mut tcp = TcpStream::connect(WAYS[index % 2].address()).unwrap();
+            let mut tcp = TcpStream::connect(FRONTENDS[index % 2].address()).unwrap();
             tcp.write_all(&hello[..100]).unwrap();
             tcp
         };

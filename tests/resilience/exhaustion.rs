@@ -7,7 +7,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use crate::floods::{assert_admin_answers, flood, limited};
-use crate::rig::{CONFIG, Rig, Way};
+use crate::rig::{CONFIG, Frontend, Rig};
 use crate::stream::{BULK, Pair, SMALL};
 use lab::{Run, Signal, eventually};
 
@@ -22,22 +22,22 @@ fn cpu_time(pid: u32) -> u64 {
 fn on_emfile_it_backs_off_keeps_live_streams_and_recovers() {
     lab::run(|lab| {
         let rig = Rig::start(lab, CONFIG);
-        let (baseline, pid) = (rig.baseline(), rig.shim.pid());
+        let (baseline, pid) = (rig.baseline(), rig.sourcepin.pid());
         let set_limit = |soft: usize| {
             Command::new("prlimit")
                 .args([format!("--pid={pid}"), format!("--nofile={soft}:")])
                 .run()
         };
-        let mut live = Way::ALL.map(|way| rig.pair(way));
-        let mut accepted = rig.dial(Way::Passthrough);
+        let mut live = Frontend::ALL.map(|frontend| rig.pair(frontend));
+        let mut accepted = rig.dial(Frontend::Passthrough);
         rig.wait_count("connections_active", live.len() + 1);
 
         // Fewer than it holds, so every call that would make one fails.
         set_limit(3);
-        let queued = rig.dial(Way::Passthrough);
-        rig.shim.wait_output("Too many open files");
-        rig.shim.signal(Signal::SIGHUP);
-        rig.shim.wait_output("reload refused");
+        let queued = rig.dial(Frontend::Passthrough);
+        rig.sourcepin.wait_output("Too many open files");
+        rig.sourcepin.signal(Signal::SIGHUP);
+        rig.sourcepin.wait_output("reload refused");
         let before = cpu_time(pid);
         sleep(Duration::from_secs(1));
         assert!(cpu_time(pid) - before < 25, "it spins on the failing accept");
@@ -49,12 +49,12 @@ fn on_emfile_it_backs_off_keeps_live_streams_and_recovers() {
         // It takes a moment to notice the new limit, and refuses connections until then.
         let mut tries = vec![queued];
         eventually("it admits connections again", || {
-            tries.push(rig.dial(Way::Passthrough));
+            tries.push(rig.dial(Frontend::Passthrough));
             rig.count("connections_active") > live.len()
         });
         drop(tries);
         live.into_iter().for_each(Pair::close);
-        rig.assert_every_way_works();
+        rig.assert_every_frontend_works();
         assert!(rig.count("accept_errors_total") > 0);
         // The reload that could not open its files is tried again.
         rig.wait_count("last_reload_successful", 1);
@@ -68,20 +68,21 @@ fn under_a_low_descriptor_limit_a_flood_leaves_some_for_peers_reloads_and_the_ad
         let rig = Rig::start_with(lab, CONFIG, limited("--nofile=128"));
         let baseline = rig.baseline();
         // Each one that gets in takes two descriptors.
-        let held = flood(&rig.client, Way::Passthrough.address(), 300, b"hello\n");
+        let held = flood(&rig.client, Frontend::Passthrough.address(), 300, b"hello\n");
         let over_limit = || rig.count("connections_total{outcome=\"over_limit\"}");
-        let opened = || rig.shim.stdout().matches(r#""event":"open""#).count() - Way::ALL.len();
+        let opened =
+            || rig.sourcepin.stdout().matches(r#""event":"open""#).count() - Frontend::ALL.len();
         eventually("each is relayed or refused", || opened() + over_limit() == 300);
         assert!(over_limit() > 0);
-        let queued: Vec<_> = rig.port(Way::Passthrough).incoming().take(opened()).collect();
+        let queued: Vec<_> = rig.port(Frontend::Passthrough).incoming().take(opened()).collect();
         assert_admin_answers(&rig);
         rig.reload("success", CONFIG);
-        for way in [Way::Peers, Way::Tunnel] {
-            rig.pair(way).close();
+        for frontend in [Frontend::Peers, Frontend::Tunnel] {
+            rig.pair(frontend).close();
         }
         drop((held, queued));
         rig.assert_back_at(baseline);
-        rig.assert_every_way_works();
+        rig.assert_every_frontend_works();
     });
 }
 
@@ -91,9 +92,9 @@ fn without_ports_dials_fail_and_work_again_once_some_are_free() {
         let rig = Rig::start(lab, CONFIG);
         let baseline = rig.baseline();
         rig.node.sysctl("net.ipv4.ip_local_port_range", "20000 20009");
-        let mut live: Vec<_> = (0..10).map(|_| rig.pair(Way::Passthrough)).collect();
-        for way in [Way::Passthrough, Way::Terminate, Way::Peers] {
-            assert_eq!(rig.refused(way)["outcome"], "dial_failed", "{way:?}");
+        let mut live: Vec<_> = (0..10).map(|_| rig.pair(Frontend::Passthrough)).collect();
+        for frontend in [Frontend::Passthrough, Frontend::Terminate, Frontend::Peers] {
+            assert_eq!(rig.refused(frontend)["outcome"], "dial_failed", "{frontend:?}");
         }
         live.iter_mut().for_each(|pair| pair.exchange(SMALL));
 
@@ -102,7 +103,7 @@ fn without_ports_dials_fail_and_work_again_once_some_are_free() {
             pair.upstream.reset();
             rig.assert_outcome(pair.client_address, "upstream_reset");
         }
-        rig.assert_every_way_works();
+        rig.assert_every_frontend_works();
         rig.node.sysctl("net.ipv4.ip_local_port_range", "32768 60999");
         rig.assert_back_at(baseline);
     });

@@ -6,12 +6,14 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use crate::rig::{CLIENT, CONFIG, GREETING_BYTES, PIN, Rig, VIP, Way, blackholed, config_with};
-use crate::stream::{BULK, End, SMALL, Side};
+use crate::rig::{
+    CLIENT, CONFIG, Frontend, GREETING_BYTES, PIN, Rig, VIP, blackholed, config_with,
+};
+use crate::stream::{BULK, Endpoint, SMALL, Side};
 use lab::{CertSpec, PATIENCE, Run, TlsClient, assert_fields, check, eventually};
 
-fn each_way_and_side() -> impl Iterator<Item = (Way, Side)> {
-    Way::ALL.into_iter().flat_map(|way| Side::BOTH.map(|side| (way, side)))
+fn each_frontend_and_side() -> impl Iterator<Item = (Frontend, Side)> {
+    Frontend::ALL.into_iter().flat_map(|frontend| Side::BOTH.map(|side| (frontend, side)))
 }
 
 #[test]
@@ -19,10 +21,10 @@ fn a_reset_from_either_side_reaches_the_other_and_is_recorded_as_that_sides() {
     lab::run(|lab| {
         let rig = Rig::start(lab, CONFIG);
         let baseline = rig.baseline();
-        for (way, side) in each_way_and_side() {
+        for (frontend, side) in each_frontend_and_side() {
             for bytes in [SMALL, BULK] {
-                println!("{way:?}, {side:?}, after {bytes} bytes");
-                let mut pair = rig.pair(way);
+                println!("{frontend:?}, {side:?}, after {bytes} bytes");
+                let mut pair = rig.pair(frontend);
                 pair.exchange(bytes);
                 let client = pair.client_address;
                 let (near, mut far) = pair.starting_with(side);
@@ -40,9 +42,9 @@ fn a_half_close_from_either_side_leaves_the_other_direction_open() {
     lab::run(|lab| {
         let rig = Rig::start(lab, CONFIG);
         let baseline = rig.baseline();
-        for (way, side) in each_way_and_side() {
-            println!("{way:?}, {side:?}");
-            let mut pair = rig.pair(way);
+        for (frontend, side) in each_frontend_and_side() {
+            println!("{frontend:?}, {side:?}");
+            let mut pair = rig.pair(frontend);
             pair.exchange(SMALL);
             let client = pair.client_address;
             let (mut near, mut far) = pair.starting_with(side);
@@ -66,17 +68,17 @@ fn a_reader_that_stalls_holds_back_only_its_own_writer_and_loses_nothing() {
     lab::run(|lab| {
         let rig = Rig::start(lab, CONFIG);
         let baseline = rig.baseline();
-        let stall = |(way, side)| {
-            let pair = rig.pair(way);
+        let stall = |(frontend, side)| {
+            let pair = rig.pair(frontend);
             let client = pair.client_address;
             let (reader, mut writer) = pair.starting_with(side);
             writer.send_until_blocked();
             (client, reader, writer)
         };
-        let stalled: Vec<_> = each_way_and_side().map(stall).collect();
+        let stalled: Vec<_> = each_frontend_and_side().map(stall).collect();
         let held = rig.usage().memory_kib.saturating_sub(baseline.memory_kib);
         assert!(held < 512 * stalled.len() as u64, "{held} KiB are held for stalled readers");
-        rig.assert_every_way_works();
+        rig.assert_every_frontend_works();
 
         for (client, mut reader, mut writer) in stalled {
             let sent = writer.sent;
@@ -98,11 +100,11 @@ fn a_writer_whose_reader_is_behind_wakes_nothing_and_can_still_be_written_to() {
     lab::run(|lab| {
         let rig = Rig::start(lab, CONFIG);
         let baseline = rig.baseline();
-        for (way, side) in each_way_and_side() {
-            if !matches!(way, Way::Passthrough | Way::Tunnel) {
+        for (frontend, side) in each_frontend_and_side() {
+            if !matches!(frontend, Frontend::Passthrough | Frontend::Tunnel) {
                 continue;
             }
-            let (mut reader, mut writer) = rig.pair(way).starting_with(side);
+            let (mut reader, mut writer) = rig.pair(frontend).starting_with(side);
             assert!(is_watched(&rig, &writer));
             writer.send_until_blocked();
             eventually("the writer is not watched", || !is_watched(&rig, &writer));
@@ -121,13 +123,13 @@ fn a_writer_whose_reader_is_behind_wakes_nothing_and_can_still_be_written_to() {
 }
 
 /// Whether sourcepin's socket to `end` is in one of its epoll sets.
-fn is_watched(rig: &Rig, end: &End) -> bool {
+fn is_watched(rig: &Rig, end: &Endpoint) -> bool {
     let (far, near) = (end.tcp.local_addr().unwrap(), end.tcp.peer_addr().unwrap());
     let filter = format!("src {near} dst {far}");
     let socket = rig.node.tool("ss").args(["-Htne", &filter]).run();
     let inode = socket.split_whitespace().find_map(|word| word.strip_prefix("ino:")).unwrap();
     let entry = format!(" ino:{:x} ", inode.parse::<u64>().unwrap());
-    let descriptors = fs::read_dir(format!("/proc/{}/fdinfo", rig.shim.pid())).unwrap();
+    let descriptors = fs::read_dir(format!("/proc/{}/fdinfo", rig.sourcepin.pid())).unwrap();
     let mut details = descriptors.flatten().filter_map(|it| fs::read_to_string(it.path()).ok());
     details.any(|text| text.contains(&entry))
 }
@@ -137,8 +139,9 @@ fn a_stalled_reader_is_kept_while_it_answers_window_probes_and_timed_out_once_it
     lab::run(|lab| {
         let rig = Rig::start(lab, &config_with(&[("dead_peer: 100s", "dead_peer: 2s")]));
         let baseline = rig.baseline();
-        let mut pairs =
-            each_way_and_side().map(|(way, side)| (rig.pair(way), way, side)).collect::<Vec<_>>();
+        let mut pairs = each_frontend_and_side()
+            .map(|(frontend, side)| (rig.pair(frontend), frontend, side))
+            .collect::<Vec<_>>();
         std::thread::scope(|scope| {
             for (pair, _, side) in &mut pairs {
                 let writer =
@@ -152,9 +155,12 @@ fn a_stalled_reader_is_kept_while_it_answers_window_probes_and_timed_out_once_it
         for (host, vanished) in [(&rig.client, Side::Client), (&rig.upstream, Side::Upstream)] {
             blackholed(host, || {
                 // The tunnel's client is on the node, where it cannot be cut off.
-                let is_cut_off =
-                    |way, side| side == vanished && (way, side) != (Way::Tunnel, Side::Client);
-                for (pair, ..) in pairs.iter().filter(|(_, way, side)| is_cut_off(*way, *side)) {
+                let is_cut_off = |frontend, side| {
+                    side == vanished && (frontend, side) != (Frontend::Tunnel, Side::Client)
+                };
+                for (pair, ..) in
+                    pairs.iter().filter(|(_, frontend, side)| is_cut_off(*frontend, *side))
+                {
                     rig.assert_outcome(pair.client_address, "timed_out");
                 }
             });
@@ -169,9 +175,10 @@ fn a_client_that_vanishes_is_timed_out_and_a_quiet_one_is_kept() {
     lab::run(|lab| {
         let rig = Rig::start(lab, &config_with(&[("dead_peer: 100s", "dead_peer: 2s")]));
         let baseline = rig.baseline();
-        // Its client is on the node, and so outside the hole.
-        let mut quiet = rig.pair(Way::Tunnel);
-        let pairs = [Way::Passthrough, Way::Terminate, Way::Peers].map(|way| rig.pair(way));
+        // Its client is on the node, and so not cut off.
+        let mut quiet = rig.pair(Frontend::Tunnel);
+        let pairs = [Frontend::Passthrough, Frontend::Terminate, Frontend::Peers]
+            .map(|frontend| rig.pair(frontend));
         blackholed(&rig.client, || {
             for mut pair in pairs {
                 rig.assert_outcome(pair.client_address, "timed_out");
@@ -189,20 +196,23 @@ fn while_the_pinned_address_is_gone_dials_fail_and_none_goes_out_unpinned() {
     lab::run(|lab| {
         let rig = Rig::start(lab, CONFIG);
         let baseline = rig.baseline();
-        let live = Way::ALL.map(|way| rig.pair(way));
+        let live = Frontend::ALL.map(|frontend| rig.pair(frontend));
         // With this, a bind to an absent address succeeds. Nodes with a VIP often have it.
         for nonlocal_bind in ["0", "1"] {
             rig.node.sysctl("net.ipv4.ip_nonlocal_bind", nonlocal_bind);
             rig.node.ip(&format!("address del {PIN}/16 dev eth0"));
-            rig.shim.wait_status("/readyz", 503);
-            assert_eq!(rig.shim.get("/livez").status, 200);
-            for way in Way::ALL {
-                assert_fields(&rig.refused(way), json!({"outcome": "dial_failed", "source": null}));
+            rig.sourcepin.wait_status("/readyz", 503);
+            assert_eq!(rig.sourcepin.get("/livez").status, 200);
+            for frontend in Frontend::ALL {
+                assert_fields(
+                    &rig.refused(frontend),
+                    json!({"outcome": "dial_failed", "source": null}),
+                );
             }
             rig.node.ip(&format!("address add {PIN}/16 dev eth0"));
-            rig.shim.wait_ready();
+            rig.sourcepin.wait_ready();
             // This also takes any earlier dial from the upstream's queue, and checks its source.
-            rig.assert_every_way_works();
+            rig.assert_every_frontend_works();
         }
         for mut pair in live {
             pair.exchange(SMALL);
@@ -221,13 +231,13 @@ fn a_dead_dns_server_costs_only_the_peers_that_need_a_name() {
         dns.set_read_timeout(Some(PATIENCE)).unwrap();
         let peer = |name: String| {
             let cert = rig.ca.issue("named", CertSpec::new("peer", &[&name]));
-            let tcp = rig.dial(Way::Peers);
+            let tcp = rig.dial(Frontend::Peers);
             let address = tcp.local_addr().unwrap();
             (address, TlsClient::new(&rig.ca.cert, Some(&cert)).handshake(tcp, VIP))
         };
         let waiting: Vec<_> = (0..20).map(|index| peer(format!("peer{index}.test"))).collect();
         dns.recv(&mut [0; 512]).expect("sourcepin asks the DNS server");
-        rig.assert_every_way_works();
+        rig.assert_every_frontend_works();
 
         for (address, _) in &waiting {
             let record = rig.assert_outcome(*address, "denied");
@@ -236,7 +246,7 @@ fn a_dead_dns_server_costs_only_the_peers_that_need_a_name() {
                 json!({"verdict": "fail", "subject": CLIENT}),
             );
         }
-        assert_eq!(rig.shim.get("/readyz").status, 200);
+        assert_eq!(rig.sourcepin.get("/readyz").status, 200);
         rig.assert_back_at(baseline);
     });
 }
@@ -248,17 +258,17 @@ fn a_listen_address_may_arrive_late_leave_and_come_back() {
         let listener =
             format!("- {{name: late, listen: '{late}:7004', upstream: '10.0.0.3:2379'}}\n");
         let rig = Rig::start(lab, &(CONFIG.to_owned() + &listener));
-        rig.assert_every_way_works();
+        rig.assert_every_frontend_works();
         for _ in 0..2 {
             rig.node.ip(&format!("address add {late}/32 dev eth0"));
             let tcp = lab::eventually_some("the late listener accepts", || {
                 rig.client.connect(&format!("{late}:7004")).ok()
             });
-            let mut pair = rig.pair_over(Way::Passthrough, tcp);
+            let mut pair = rig.pair_over(Frontend::Passthrough, tcp);
             pair.exchange(SMALL);
             pair.close();
             rig.node.ip(&format!("address del {late}/32 dev eth0"));
-            assert_eq!(rig.shim.get("/readyz").status, 200);
+            assert_eq!(rig.sourcepin.get("/readyz").status, 200);
         }
     });
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use crate::rig::{CONFIG, Rig, VIP, Way, config_with};
+use crate::rig::{CONFIG, Frontend, Rig, VIP, config_with};
 use crate::stream::BULK;
 use lab::{Host, binary, eventually};
 
@@ -36,7 +36,7 @@ pub fn limited(limit: &str) -> impl FnOnce(&Host) -> Command {
 pub fn assert_admin_answers(rig: &Rig) {
     for path in ["/livez", "/metrics", "/status"] {
         let start = Instant::now();
-        assert_eq!(rig.shim.get(path).status, 200, "{path}");
+        assert_eq!(rig.sourcepin.get(path).status, 200, "{path}");
         assert!(start.elapsed() < Duration::from_secs(5), "{path} took {:?}", start.elapsed());
     }
 }
@@ -50,26 +50,27 @@ fn ten_times_max_connections_are_refused_within_a_memory_cap_and_starve_no_other
         // An allocation beyond 64 MiB fails, which aborts the process.
         let rig = Rig::start_with(lab, &config, limited("--data=67108864"));
         let baseline = rig.baseline();
-        let mut live = rig.pair(Way::Passthrough);
+        let mut live = rig.pair(Frontend::Passthrough);
 
         // The upstream reads none of it.
-        let mut held = flood(&rig.client, Way::Passthrough.address(), LIMIT - 1, &[b'x'; 1 << 18]);
+        let mut held =
+            flood(&rig.client, Frontend::Passthrough.address(), LIMIT - 1, &[b'x'; 1 << 18]);
         rig.wait_count("connections_active", LIMIT);
-        held.extend(flood(&rig.client, Way::Passthrough.address(), 9 * LIMIT, b"hello\n"));
+        held.extend(flood(&rig.client, Frontend::Passthrough.address(), 9 * LIMIT, b"hello\n"));
         rig.wait_count("connections_total{outcome=\"over_limit\"}", 9 * LIMIT);
-        rig.shim.record(json!({"outcome": "over_limit", "listener": "passthrough"}));
+        rig.sourcepin.record(json!({"outcome": "over_limit", "listener": "passthrough"}));
         assert_eq!(rig.count("connections_active"), LIMIT);
         assert_admin_answers(&rig);
         live.exchange(BULK);
-        let queued: Vec<_> = rig.port(Way::Passthrough).incoming().take(LIMIT - 1).collect();
-        for way in [Way::Terminate, Way::Peers, Way::Tunnel] {
-            rig.pair(way).close();
+        let queued: Vec<_> = rig.port(Frontend::Passthrough).incoming().take(LIMIT - 1).collect();
+        for frontend in [Frontend::Terminate, Frontend::Peers, Frontend::Tunnel] {
+            rig.pair(frontend).close();
         }
 
         live.close();
         drop((held, queued));
         rig.assert_back_at(baseline);
-        rig.assert_every_way_works();
+        rig.assert_every_frontend_works();
     });
 }
 
@@ -81,13 +82,13 @@ fn handshakes_that_never_finish_are_bounded_give_way_to_others_and_time_out() {
         let rig = Rig::start(lab, &config_with(&[("name: terminate", &limit)]));
         let baseline = rig.baseline();
         let stall =
-            |count| flood(&rig.client, Way::Terminate.address(), count, &rig.tls().hello(VIP));
+            |count| flood(&rig.client, Frontend::Terminate.address(), count, &rig.tls().hello(VIP));
         let stalled = stall(3 * AT_ONCE);
         let answered = || stalled.iter().filter(|tcp| matches!(tcp.peek(&mut [0]), Ok(1))).count();
         eventually("the first handshakes are answered", || answered() >= AT_ONCE);
         let gave_way = || rig.count("connections_total{outcome=\"over_limit\"}");
         assert!(answered() <= AT_ONCE + gave_way(), "more than max_handshakes at once");
-        rig.assert_every_way_works();
+        rig.assert_every_frontend_works();
         assert!(gave_way() > 2 * AT_ONCE);
         drop(stalled);
 
@@ -106,11 +107,11 @@ fn the_admin_port_answers_while_it_is_flooded_itself_and_takes_few_descriptors()
         let endless_header = [&b"GET /livez HTTP/1.1\r\nX: "[..], &[b'x'; 1 << 16]].concat();
         let never_read = "GET /metrics HTTP/1.1\r\nHost: x\r\n\r\n".repeat(100);
         for opening in [b"", &b"GET /livez HT"[..], &endless_header, never_read.as_bytes()] {
-            let held = flood(&rig.node, &rig.shim.admin, 400, opening);
+            let held = flood(&rig.node, &rig.sourcepin.admin, 400, opening);
             assert_admin_answers(&rig);
             let taken = rig.usage().descriptors.saturating_sub(baseline.descriptors);
             assert!(taken <= 200, "{} callers hold {taken} descriptors", held.len());
-            rig.pair(Way::Passthrough).close();
+            rig.pair(Frontend::Passthrough).close();
         }
         rig.assert_back_at(baseline);
     });

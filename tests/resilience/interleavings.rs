@@ -7,8 +7,8 @@ use std::time::Duration;
 use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestRunner};
 
-use crate::rig::{CONFIG, GREETING_BYTES, Rig, Way};
-use crate::stream::{BULK, End, Pair, Side};
+use crate::rig::{CONFIG, Frontend, GREETING_BYTES, Rig};
+use crate::stream::{BULK, Endpoint, Pair, Side};
 use lab::eventually;
 
 #[derive(Clone, Copy, Debug)]
@@ -37,26 +37,27 @@ fn scripts() -> impl Strategy<Value = Vec<(Side, Step)>> {
 
 #[test]
 fn a_plain_stream_arrives_whole_or_is_visibly_cut_under_any_interleaving() {
-    holds_for(Way::Passthrough);
+    holds_for(Frontend::Passthrough);
 }
 
 #[test]
 fn a_terminated_stream_arrives_whole_or_is_visibly_cut_under_any_interleaving() {
-    holds_for(Way::Terminate);
+    holds_for(Frontend::Terminate);
 }
 
-fn holds_for(way: Way) {
+fn holds_for(frontend: Frontend) {
     lab::run(|lab| {
         let rig = Rig::start(lab, CONFIG);
         let baseline = rig.baseline();
         let config = ProptestConfig {
+            cases: std::env::var("PROPTEST_CASES").map_or(48, |cases| cases.parse().unwrap()),
             rng_seed: RngSeed::Fixed(1),
             failure_persistence: None,
             max_shrink_time: 20_000,
             ..Default::default()
         };
         let result = TestRunner::new(config).run(&scripts(), |script| {
-            play(&rig, rig.pair(way), &script);
+            play(&rig, rig.pair(frontend), &script);
             Ok(())
         });
         result.unwrap_or_else(|error| panic!("{error}"));
@@ -65,17 +66,17 @@ fn holds_for(way: Way) {
 }
 
 fn play(rig: &Rig, pair: Pair, script: &[(Side, Step)]) {
-    let mut players = [pair.client, pair.upstream].map(Player::new);
+    let mut ends = [pair.client, pair.upstream].map(ScriptedEnd::new);
     for (side, step) in script {
-        players[*side as usize].take(*step);
+        ends[*side as usize].take(*step);
     }
     eventually("both directions end", || {
-        while players.each_mut().map(Player::finish_some).contains(&true) {}
-        players.iter().all(Player::is_done)
+        while ends.each_mut().map(ScriptedEnd::finish_some).contains(&true) {}
+        ends.iter().all(ScriptedEnd::is_done)
     });
 
-    let record = rig.shim.record_of("close", pair.client_address);
-    let [client, upstream] = &players;
+    let record = rig.sourcepin.record_of("close", pair.client_address);
+    let [client, upstream] = &ends;
     for (reader, writer) in [(client, upstream), (upstream, client)] {
         if reader.saw_clean_end {
             assert!(writer.half_closed, "a clean end that was never sent");
@@ -83,7 +84,7 @@ fn play(rig: &Rig, pair: Pair, script: &[(Side, Step)]) {
         }
     }
     let resets: Vec<_> =
-        Side::BOTH.into_iter().filter(|side| players[*side as usize].end.is_none()).collect();
+        Side::BOTH.into_iter().filter(|side| ends[*side as usize].end.is_none()).collect();
     if resets.is_empty() {
         assert!(client.saw_clean_end && upstream.saw_clean_end, "cut with no cause: {record}");
         assert_eq!(record["outcome"], "closed");
@@ -99,9 +100,9 @@ fn play(rig: &Rig, pair: Pair, script: &[(Side, Step)]) {
 
 /// One end, which never blocks.
 #[derive(Default)]
-struct Player {
+struct ScriptedEnd {
     /// `None` once it has reset the connection.
-    end: Option<End>,
+    end: Option<Endpoint>,
     goal: usize,
     closing: bool,
     sent: usize,
@@ -112,8 +113,8 @@ struct Player {
     saw_error: bool,
 }
 
-impl Player {
-    fn new(end: End) -> Self {
+impl ScriptedEnd {
+    fn new(end: Endpoint) -> Self {
         end.tcp.set_nonblocking(true).unwrap();
         Self { end: Some(end), ..Self::default() }
     }
@@ -124,7 +125,7 @@ impl Player {
             Step::Write(bytes) => self.goal += bytes,
             Step::Read(bytes) => self.attempt(|player, end| player.read(end, bytes)),
             Step::HalfClose => self.closing = true,
-            Step::Reset => self.end.take().into_iter().for_each(End::reset),
+            Step::Reset => self.end.take().into_iter().for_each(Endpoint::reset),
             Step::Pause => sleep(Duration::from_millis(2)),
         }
         self.attempt(Self::write);
@@ -142,7 +143,7 @@ impl Player {
         self.end.is_none() || self.saw_error || (self.half_closed && self.saw_clean_end)
     }
 
-    fn attempt(&mut self, action: impl FnOnce(&mut Self, &mut End) -> io::Result<()>) {
+    fn attempt(&mut self, action: impl FnOnce(&mut Self, &mut Endpoint) -> io::Result<()>) {
         let Some(mut end) = self.end.take_if(|_| !self.saw_error) else { return };
         self.saw_error =
             action(self, &mut end).is_err_and(|error| error.kind() != ErrorKind::WouldBlock);
@@ -150,7 +151,7 @@ impl Player {
         self.end = Some(end);
     }
 
-    fn write(&mut self, end: &mut End) -> io::Result<()> {
+    fn write(&mut self, end: &mut Endpoint) -> io::Result<()> {
         while end.sent < self.goal {
             end.send_some(self.goal - end.sent)?;
         }
@@ -162,7 +163,7 @@ impl Player {
         Ok(())
     }
 
-    fn read(&mut self, end: &mut End, bytes: usize) -> io::Result<()> {
+    fn read(&mut self, end: &mut Endpoint, bytes: usize) -> io::Result<()> {
         let goal = end.received + bytes;
         while end.received < goal && !self.saw_clean_end {
             self.saw_clean_end = end.receive_some(goal - end.received)? == 0;

@@ -12,7 +12,7 @@ use nix::fcntl::OFlag;
 use nix::sys::stat::Mode;
 
 use crate::floods::flood;
-use crate::rig::{CONFIG, Rig, Way, config_with};
+use crate::rig::{CONFIG, Frontend, Rig, config_with};
 use lab::{Host, Lab, Signal, binary, eventually};
 
 /// sourcepin behind a shell's redirections, in which `$PIPE` is the lab's pipe.
@@ -48,7 +48,7 @@ fn a_blocked_standard_output_costs_counted_records_and_no_traffic() {
             let _held = flood(&rig.client, "10.0.0.9:7004", 1000, b"hello\n");
             rig.wait_count("connections_total{outcome=\"denied\"}", done);
         }
-        rig.assert_every_way_works();
+        rig.assert_every_frontend_works();
         rig.at_rest();
         let dropped = rig.count("records_dropped_total");
         assert!(dropped > 0);
@@ -60,11 +60,12 @@ fn a_blocked_standard_output_costs_counted_records_and_no_traffic() {
                 BufReader::new(pipe).lines().map(Result::unwrap).filter(|line| !line.is_empty())
             {
                 serde_json::from_str::<serde::de::IgnoredAny>(&line).expect("a whole record");
-                count.fetch_add(1, Relaxed);
+                let is_mark = line.contains(r#""path":null"#);
+                count.fetch_add(usize::from(!is_mark), Relaxed);
             }
         });
-        // Two rounds of every way, with an `open` and a `close` record for each.
-        let all = REFUSED + 2 * Way::ALL.len() * 2;
+        // Two rounds of every frontend, with an `open` and a `close` record for each.
+        let all = REFUSED + 2 * Frontend::ALL.len() * 2;
         eventually("each record is written or counted", || written.load(Relaxed) + dropped == all);
         rig.assert_back_at(baseline);
     });
@@ -77,8 +78,8 @@ fn outputs_whose_reader_has_gone_or_whose_disk_is_full_cost_counted_records_and_
             let pipe = full_pipe(lab);
             let rig = Rig::start_with(lab, CONFIG, redirected(lab, redirections));
             drop(pipe);
-            rig.assert_every_way_works();
-            rig.wait_count("records_dropped_total", 2 * Way::ALL.len());
+            rig.assert_every_frontend_works();
+            rig.wait_count("records_dropped_total", 2 * Frontend::ALL.len());
             assert_reloads_and_stops(rig);
         });
     }
@@ -98,7 +99,7 @@ fn outputs_that_are_blocked_or_absent_from_the_start_stop_neither_traffic_reload
 fn assert_reloads_and_stops(mut rig: Rig) {
     rig.reload("failure", &config_with(&[("admin:", "admim:")]));
     rig.reload("success", CONFIG);
-    rig.assert_every_way_works();
-    rig.shim.signal(Signal::SIGTERM);
-    assert_eq!(rig.shim.wait_exit().code(), Some(0));
+    rig.assert_every_frontend_works();
+    rig.sourcepin.signal(Signal::SIGTERM);
+    assert_eq!(rig.sourcepin.wait_exit().code(), Some(0));
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::stat::Mode;
 
-use crate::rig::{CONFIG, Rig, VIP, Way, config_with, front_spec};
+use crate::rig::{CONFIG, Frontend, Rig, VIP, config_with, front_spec};
 use crate::stream::{BULK, SMALL};
 use lab::{Cert, PATIENCE, Run, Signal, binary, certificates, eventually};
 
@@ -19,8 +19,8 @@ fn extra_listens(rig: &Rig) -> bool {
     rig.client.connect("10.0.0.9:7004").is_ok()
 }
 
-fn serves(rig: &Rig, way: Way, cert: &Cert) -> bool {
-    let pair = rig.pair(way);
+fn serves(rig: &Rig, frontend: Frontend, cert: &Cert) -> bool {
+    let pair = rig.pair(frontend);
     let served = pair.client.tls.as_ref().unwrap().peer_certificates().unwrap()[0].clone();
     pair.close();
     served == certificates(&cert.cert)[0]
@@ -55,8 +55,9 @@ fn a_thousand_streams_stay_whole_through_100_reloads_half_invalid_and_through_ro
         });
         let baseline = rig.baseline();
         let sockets = listening(&rig);
-        let mut pairs: Vec<_> = Way::ALL.repeat(250).into_iter().map(|way| rig.pair(way)).collect();
-        let (flowing, others) = pairs.split_at_mut(Way::ALL.len());
+        let mut pairs: Vec<_> =
+            Frontend::ALL.repeat(250).into_iter().map(|frontend| rig.pair(frontend)).collect();
+        let (flowing, others) = pairs.split_at_mut(Frontend::ALL.len());
         let (start, done) = (Instant::now(), AtomicBool::new(false));
         thread::scope(|scope| {
             scope.spawn(|| {
@@ -90,7 +91,7 @@ fn a_thousand_streams_stay_whole_through_100_reloads_half_invalid_and_through_ro
         }
         rig.wait_count(closed, closed_before + 1000);
         // The latest 256 records are kept, and hold on to pages of the heap that they were made in.
-        (0..128).for_each(|_| rig.pair(Way::Passthrough).close());
+        (0..128).for_each(|_| rig.pair(Frontend::Passthrough).close());
         rig.assert_back_at(baseline);
     });
 }
@@ -110,7 +111,7 @@ fn reload_in_round(rig: &Rig, round: usize) {
     let limit = format!("max_connections: {}\n  upstream:", 5000 + round);
     rig.reload("success", &config_with(&[("upstream:", &limit)]));
     if let Some(cert) = rotated {
-        assert!(serves(rig, Way::Terminate, &cert) && serves(rig, Way::Peers, &cert));
+        assert!(serves(rig, Frontend::Terminate, &cert) && serves(rig, Frontend::Peers, &cert));
     }
 }
 
@@ -119,7 +120,7 @@ fn sighup_reloads_although_nothing_changed() {
     lab::run(|lab| {
         let rig = Rig::start(lab, CONFIG);
         let sockets = listening(&rig);
-        rig.reload_after("success", || rig.shim.signal(Signal::SIGHUP));
+        rig.reload_after("success", || rig.sourcepin.signal(Signal::SIGHUP));
         assert_eq!(listening(&rig), sockets);
     });
 }
@@ -131,15 +132,15 @@ fn a_config_changed_in_place_by_rename_or_by_symlink_swap_is_picked_up_with_no_s
         let with_extra = CONFIG.to_owned() + EXTRA;
         let expect =
             |listens| eventually("the change takes effect", || extra_listens(&rig) == listens);
-        fs::write(&rig.shim.config, &with_extra).unwrap();
+        fs::write(&rig.sourcepin.config, &with_extra).unwrap();
         expect(true);
-        rig.shim.rewrite(CONFIG);
+        rig.sourcepin.rewrite(CONFIG);
         expect(false);
 
         // As kubelet updates a ConfigMap: the file is a link through a link to a directory.
         rig.node.write("..first/sourcepin.yaml", &with_extra);
         swap_symlink(&rig.node.path("..data"), "..first");
-        swap_symlink(&rig.shim.config, "..data/sourcepin.yaml");
+        swap_symlink(&rig.sourcepin.config, "..data/sourcepin.yaml");
         expect(true);
         rig.node.write("..second/sourcepin.yaml", CONFIG);
         swap_symlink(&rig.node.path("..data"), "..second");
@@ -163,11 +164,11 @@ fn a_certificate_rotated_by_rename_or_by_symlink_swap_is_served_with_no_signal()
         let rename = |from: &Path, to| fs::rename(from, rig.node.path(to)).unwrap();
         // Between the two renames, the key is not the certificate's.
         rig.reload_after("failure", || rename(&staged.cert, "pki/front.crt"));
-        assert!(serves(&rig, Way::Terminate, &old));
+        assert!(serves(&rig, Frontend::Terminate, &old));
         rig.reload_after("success", || rename(&staged.key, "pki/front.key"));
         assert!(serves(
             &rig,
-            Way::Terminate,
+            Frontend::Terminate,
             &Cert { cert: rig.node.path("pki/front.crt"), ..staged }
         ));
 
@@ -177,7 +178,9 @@ fn a_certificate_rotated_by_rename_or_by_symlink_swap_is_served_with_no_signal()
                 .unwrap();
         }
         rig.reload_after("success", || swap_symlink(&rig.node.path("pki"), "second"));
-        assert!(serves(&rig, Way::Terminate, &second) && serves(&rig, Way::Peers, &second));
+        assert!(
+            serves(&rig, Frontend::Terminate, &second) && serves(&rig, Frontend::Peers, &second)
+        );
     });
 }
 
@@ -188,17 +191,17 @@ fn a_bad_config_keeps_the_old_one_and_shows_in_the_log_status_and_a_metric() {
         let status =
             |flags: &[&str]| rig.node.command(binary()).arg("status").args(flags).finish().stdout;
         rig.reload("failure", &(config_with(&[("admin:", "admim:")]) + EXTRA));
-        rig.shim.wait_output("sourcepin.yaml:5: unknown key `admim`");
+        rig.sourcepin.wait_output("sourcepin.yaml:5: unknown key `admim`");
         assert!(status(&[]).contains("admim") && status(&["--json"]).contains("admim"));
         assert_eq!(rig.count("last_reload_successful"), 0);
-        assert_eq!(rig.shim.get("/readyz").status, 200);
+        assert_eq!(rig.sourcepin.get("/readyz").status, 200);
         assert!(!extra_listens(&rig));
-        rig.assert_every_way_works();
+        rig.assert_every_frontend_works();
 
-        rig.reload_after("failure", || fs::remove_file(&rig.shim.config).unwrap());
-        rig.assert_every_way_works();
+        rig.reload_after("failure", || fs::remove_file(&rig.sourcepin.config).unwrap());
+        rig.assert_every_frontend_works();
 
-        rig.reload_after("success", || rig.shim.rewrite(CONFIG));
+        rig.reload_after("success", || rig.sourcepin.rewrite(CONFIG));
         assert_eq!(rig.count("last_reload_successful"), 1);
         assert!(!status(&["--json"]).contains("admim"));
     });
@@ -212,9 +215,9 @@ fn a_reload_with_a_port_that_is_taken_changes_nothing() {
         let sockets = listening(&rig);
         let moved = config_with(&[(":7001", ":7006"), (":7003", ":7005")]) + EXTRA;
         rig.reload("failure", &moved);
-        rig.shim.wait_output("10.0.0.9:7005");
+        rig.sourcepin.wait_output("10.0.0.9:7005");
         assert_eq!(listening(&rig), sockets);
-        rig.assert_every_way_works();
+        rig.assert_every_frontend_works();
     });
 }
 
@@ -222,10 +225,10 @@ fn a_reload_with_a_port_that_is_taken_changes_nothing() {
 fn connections_outlive_the_listener_that_a_reload_removed() {
     lab::run(|lab| {
         let rig = Rig::start(lab, CONFIG);
-        let live = Way::ALL.map(|way| rig.pair(way));
+        let live = Frontend::ALL.map(|frontend| rig.pair(frontend));
         rig.reload("success", &format!("source: 10.0.0.1\nadmin:\nlisteners:\n{EXTRA}"));
-        for way in Way::ALL {
-            eventually("the port is closed", || rig.node.connect(way.address()).is_err());
+        for frontend in Frontend::ALL {
+            eventually("the port is closed", || rig.node.connect(frontend.address()).is_err());
         }
         assert!(extra_listens(&rig));
         for mut pair in live {
@@ -245,7 +248,7 @@ fn a_listener_can_be_renamed_or_widened_to_every_address_on_its_own_port() {
             [("name: passthrough", "name: other"), ("10.0.0.9:7001", "0.0.0.0:7001"), (VIP, VIP)]
         {
             rig.reload("success", &config_with(&[edit]));
-            rig.pair(Way::Passthrough).close();
+            rig.pair(Frontend::Passthrough).close();
         }
     });
 }
@@ -254,12 +257,12 @@ fn a_listener_can_be_renamed_or_widened_to_every_address_on_its_own_port() {
 fn a_reload_neither_forgets_nor_cuts_the_connections_that_count_towards_the_limit() {
     lab::run(|lab| {
         let rig = Rig::start(lab, CONFIG);
-        let mut live = [Way::Passthrough; 3].map(|way| rig.pair(way));
+        let mut live = [Frontend::Passthrough; 3].map(|frontend| rig.pair(frontend));
         rig.reload(
             "success",
             &config_with(&[("name: passthrough", "name: passthrough\n  max_connections: 2")]),
         );
-        assert_eq!(rig.refused(Way::Passthrough)["outcome"], "over_limit");
+        assert_eq!(rig.refused(Frontend::Passthrough)["outcome"], "over_limit");
         live.iter_mut().for_each(|pair| pair.exchange(SMALL));
     });
 }
@@ -271,18 +274,18 @@ fn a_file_whose_read_hangs_stalls_neither_traffic_nor_the_exit() {
         // With a writer that never writes, this is as a file on a dead network mount.
         let hung = rig.node.path("pki/hung.crt");
         nix::unistd::mkfifo(&hung, Mode::S_IRWXU).unwrap();
-        rig.shim.rewrite(&config_with(&[("pki/client.crt", "pki/hung.crt")]));
+        rig.sourcepin.rewrite(&config_with(&[("pki/client.crt", "pki/hung.crt")]));
         let _keeps_it_open = File::options().read(true).write(true).open(&hung).unwrap();
-        rig.shim.signal(Signal::SIGHUP);
+        rig.sourcepin.signal(Signal::SIGHUP);
         eventually("sourcepin has the file open", || {
-            let descriptors = fs::read_dir(format!("/proc/{}/fd", rig.shim.pid())).unwrap();
+            let descriptors = fs::read_dir(format!("/proc/{}/fd", rig.sourcepin.pid())).unwrap();
             descriptors
                 .flatten()
                 .any(|entry| fs::read_link(entry.path()).is_ok_and(|to| to == hung))
         });
-        rig.assert_every_way_works();
-        rig.shim.signal(Signal::SIGTERM);
-        assert_eq!(rig.shim.wait_exit().code(), Some(0));
+        rig.assert_every_frontend_works();
+        rig.sourcepin.signal(Signal::SIGTERM);
+        assert_eq!(rig.sourcepin.wait_exit().code(), Some(0));
     });
 }
 
@@ -294,7 +297,7 @@ fn a_slip_in_source_or_vips_does_not_take_a_working_pin_away() {
         let swallowed = [("source: 10.0.0.1", "source: auto"), ("[10.0.0.9]", "[10.0.0.0/24]")];
         for slip in [&absent[..], &swallowed] {
             rig.reload("failure", &config_with(slip));
-            rig.assert_every_way_works();
+            rig.assert_every_frontend_works();
             rig.reload("success", CONFIG);
         }
     });
@@ -306,7 +309,7 @@ fn status_says_why_a_reloaded_allow_list_refuses_a_client() {
         let rig = Rig::start(lab, CONFIG);
         let narrow = "name: passthrough\n  allow_from: [192.0.2.1]";
         rig.reload("success", &config_with(&[("name: passthrough", narrow)]));
-        let _held = rig.client.connect(Way::Passthrough.address());
+        let _held = rig.client.connect(Frontend::Passthrough.address());
         eventually("status gives the reason", || {
             let screen = rig.node.command(binary()).arg("status").run();
             screen.contains("10.0.0.2  denied  the client is not in allow_from")
@@ -321,7 +324,7 @@ fn a_listener_is_not_moved_onto_a_port_of_etcd() {
         let etcd = ("etcd: {", &*format!("etcd: {{settings: {}, ", settings.display()));
         let rig = Rig::start(lab, &config_with(&[etcd]));
         rig.reload("failure", &config_with(&[etcd, (":7001", ":2381")]));
-        rig.shim.wait_output("listener passthrough cannot move to 10.0.0.9:2381");
-        rig.assert_every_way_works();
+        rig.sourcepin.wait_output("listener passthrough cannot move to 10.0.0.9:2381");
+        rig.assert_every_frontend_works();
     });
 }

@@ -1,4 +1,4 @@
-//! A client, a node that runs sourcepin with one of each way through it, and an upstream.
+//! A client, a node that runs sourcepin with one frontend of each kind, and an upstream.
 
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -14,7 +14,7 @@ use rustls::{ServerConfig, ServerConnection};
 use serde_json::Value;
 use socket2::{Domain, SockRef, Socket, Type};
 
-use crate::stream::{BULK, End, Pair};
+use crate::stream::{BULK, Endpoint, Pair};
 use crate::usage::Usage;
 use lab::{
     Ca, Cert, CertSpec, Host, Lab, PATIENCE, Signal, Sourcepin, TlsClient, binary, certificates,
@@ -66,14 +66,14 @@ pub fn config_with(edits: &[(&str, &str)]) -> String {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Way {
+pub enum Frontend {
     Passthrough,
     Terminate,
     Peers,
     Tunnel,
 }
 
-impl Way {
+impl Frontend {
     pub const ALL: [Self; 4] = [Self::Passthrough, Self::Terminate, Self::Peers, Self::Tunnel];
 
     pub fn address(self) -> &'static str {
@@ -91,7 +91,7 @@ impl Way {
 }
 
 pub struct Rig {
-    pub shim: Sourcepin,
+    pub sourcepin: Sourcepin,
     pub client: Host,
     pub node: Host,
     pub upstream: Host,
@@ -118,29 +118,39 @@ impl Rig {
         ca.issue(node.path("pki/client"), CertSpec::client("client"));
         let identity = ca.issue("client", CertSpec::client("client"));
         let server_tls = server_config(&ca.issue("upstream", CertSpec::node("upstream", UPSTREAM)));
-        let shim = Sourcepin::spawn_with(&node, command(&node), config);
-        shim.wait_ready();
-        Self { shim, client, node, upstream, ca, identity, server_tls, ports: Default::default() }
+        let sourcepin = Sourcepin::spawn_with(&node, command(&node), config);
+        sourcepin.wait_ready();
+        Self {
+            sourcepin,
+            client,
+            node,
+            upstream,
+            ca,
+            identity,
+            server_tls,
+            ports: Default::default(),
+        }
     }
 
     /// A connection that has reached the upstream, from the pinned address.
     #[track_caller]
-    pub fn pair(&self, way: Way) -> Pair {
-        self.port(way);
-        self.pair_over(way, self.dial(way))
+    pub fn pair(&self, frontend: Frontend) -> Pair {
+        self.port(frontend);
+        self.pair_over(frontend, self.dial(frontend))
     }
 
     #[track_caller]
-    pub fn pair_over(&self, way: Way, tcp: TcpStream) -> Pair {
+    pub fn pair_over(&self, frontend: Frontend, tcp: TcpStream) -> Pair {
         static PAIRS: AtomicUsize = AtomicUsize::new(1);
         let number = PAIRS.fetch_add(1, Relaxed);
         let greeting = format!("hello {number:>9}\n");
         let [up, down] = [2 * number * 7919, (2 * number + 1) * 7919];
-        let port = self.port(way);
+        let port = self.port(frontend);
         let client_address = tcp.local_addr().unwrap();
         thread::scope(|scope| {
-            let upstream = scope.spawn(|| self.accept(port, way, &greeting, [down, up]));
-            let mut client = self.open(way, tcp, [up, down]).expect("sourcepin takes the opening");
+            let upstream = scope.spawn(|| self.accept(port, frontend, &greeting, [down, up]));
+            let mut client =
+                self.open(frontend, tcp, [up, down]).expect("sourcepin takes the opening");
             client.write_all(greeting.as_bytes()).and_then(|()| client.flush()).unwrap();
             Pair { client, upstream: upstream.join().unwrap(), client_address }
         })
@@ -148,24 +158,24 @@ impl Rig {
 
     /// A connection that must not get through. Returns its `close` record.
     #[track_caller]
-    pub fn refused(&self, way: Way) -> Value {
-        let tcp = self.dial(way);
+    pub fn refused(&self, frontend: Frontend) -> Value {
+        let tcp = self.dial(frontend);
         let address = tcp.local_addr().unwrap();
-        let _held = self.open(way, tcp, [0, 0]).and_then(|mut client| {
+        let _held = self.open(frontend, tcp, [0, 0]).and_then(|mut client| {
             client.write_all(b"hello\n").and_then(|()| client.flush()).map(|()| client)
         });
-        self.shim.record_of("close", address)
+        self.sourcepin.record_of("close", address)
     }
 
     /// Only the TCP connection. No port is used twice, so the client's address finds its records.
     #[track_caller]
-    pub fn dial(&self, way: Way) -> TcpStream {
+    pub fn dial(&self, frontend: Frontend) -> TcpStream {
         static PORT: AtomicU16 = AtomicU16::new(8000);
-        let from = if way == Way::Tunnel { &self.node } else { &self.client };
+        let from = if frontend == Frontend::Tunnel { &self.node } else { &self.client };
         let socket = from.enter(|| Socket::new(Domain::IPV4, Type::STREAM, None)).unwrap();
         socket.bind(&SocketAddr::from(([0; 4], PORT.fetch_add(1, Relaxed))).into()).unwrap();
         prepare(SockRef::from(&socket));
-        let to: SocketAddr = way.address().parse().unwrap();
+        let to: SocketAddr = frontend.address().parse().unwrap();
         socket.connect(&to.into()).expect("sourcepin listens");
         socket.into()
     }
@@ -174,12 +184,17 @@ impl Rig {
         TlsClient::new(&self.ca.cert, Some(&self.identity))
     }
 
-    fn open(&self, way: Way, mut tcp: TcpStream, origins: [usize; 2]) -> io::Result<End> {
-        if way.ends_tls() {
+    fn open(
+        &self,
+        frontend: Frontend,
+        mut tcp: TcpStream,
+        origins: [usize; 2],
+    ) -> io::Result<Endpoint> {
+        if frontend.ends_tls() {
             let stream = self.tls().handshake(tcp, VIP)?;
-            return Ok(End::new(stream.sock, Some(stream.conn.into()), origins));
+            return Ok(Endpoint::new(stream.sock, Some(stream.conn.into()), origins));
         }
-        if way == Way::Tunnel {
+        if frontend == Frontend::Tunnel {
             let request =
                 format!("CONNECT {UPSTREAM}:2380 HTTP/1.1\r\nHost: {UPSTREAM}:2380\r\n\r\n");
             tcp.write_all(request.as_bytes())?;
@@ -193,12 +208,12 @@ impl Rig {
                 return Err(io::Error::other(String::from_utf8_lossy(&reply)));
             }
         }
-        Ok(End::new(tcp, None, origins))
+        Ok(Endpoint::new(tcp, None, origins))
     }
 
-    /// The upstream's listening socket for this way.
-    pub fn port(&self, way: Way) -> &TcpListener {
-        let index = usize::from(way == Way::Tunnel);
+    /// The upstream's listening socket for this frontend.
+    pub fn port(&self, frontend: Frontend) -> &TcpListener {
+        let index = usize::from(frontend == Frontend::Tunnel);
         self.ports[index].get_or_init(|| {
             let listener = self.upstream.listen(&format!("{UPSTREAM}:{}", 2379 + index));
             SockRef::from(&listener).listen(4096).unwrap();
@@ -209,16 +224,23 @@ impl Rig {
     }
 
     /// Passes over what is left in the queue from other connections.
-    fn accept(&self, port: &TcpListener, way: Way, greeting: &str, origins: [usize; 2]) -> End {
+    fn accept(
+        &self,
+        port: &TcpListener,
+        frontend: Frontend,
+        greeting: &str,
+        origins: [usize; 2],
+    ) -> Endpoint {
         loop {
             let (mut tcp, source) = port.accept().expect("sourcepin dials the upstream");
             assert_eq!(source.ip().to_string(), PIN, "a dial went out unpinned");
-            let mut tls =
-                way.ends_tls().then(|| ServerConnection::new(self.server_tls.clone()).unwrap());
+            let mut tls = frontend
+                .ends_tls()
+                .then(|| ServerConnection::new(self.server_tls.clone()).unwrap());
             if tls.as_mut().is_some_and(|tls| tls.complete_io(&mut tcp).is_err()) {
                 continue;
             }
-            let mut end = End::new(tcp, tls.map(Into::into), origins);
+            let mut end = Endpoint::new(tcp, tls.map(Into::into), origins);
             let mut heard = [0; GREETING_BYTES];
             if end.read_exact(&mut heard).is_ok() && heard == greeting.as_bytes() {
                 return end;
@@ -227,9 +249,9 @@ impl Rig {
     }
 
     #[track_caller]
-    pub fn assert_every_way_works(&self) {
-        for way in Way::ALL {
-            let mut pair = self.pair(way);
+    pub fn assert_every_frontend_works(&self) {
+        for frontend in Frontend::ALL {
+            let mut pair = self.pair(frontend);
             pair.exchange(BULK);
             pair.close();
         }
@@ -237,7 +259,7 @@ impl Rig {
 
     #[track_caller]
     pub fn assert_outcome(&self, client: SocketAddr, outcome: &str) -> Value {
-        let record = self.shim.record_of("close", client);
+        let record = self.sourcepin.record_of("close", client);
         assert_eq!(record["outcome"], outcome, "{record}");
         record
     }
@@ -245,7 +267,7 @@ impl Rig {
     /// The sum of the series `sourcepin_SELECTOR`.
     #[track_caller]
     pub fn count(&self, selector: &str) -> usize {
-        let value = self.shim.metric(&format!("sourcepin_{selector}"));
+        let value = self.sourcepin.metric(&format!("sourcepin_{selector}"));
         value.unwrap_or_else(|| panic!("no metric {selector}")) as usize
     }
 
@@ -267,20 +289,20 @@ impl Rig {
     #[track_caller]
     pub fn reload(&self, result: &str, config: &str) {
         self.reload_after(result, || {
-            self.shim.rewrite(config);
-            self.shim.signal(Signal::SIGHUP);
+            self.sourcepin.rewrite(config);
+            self.sourcepin.signal(Signal::SIGHUP);
         });
     }
 
     pub fn usage(&self) -> Usage {
-        Usage::of(self.shim.pid())
+        Usage::of(self.sourcepin.pid())
     }
 
-    /// What sourcepin holds at rest, once every way has been used.
+    /// What sourcepin holds at rest, once every frontend has been used.
     pub fn baseline(&self) -> Usage {
         // Counted first, since bulk traffic leaves pipes open for a moment.
         let descriptors = self.at_rest().descriptors;
-        self.assert_every_way_works();
+        self.assert_every_frontend_works();
         Usage { descriptors, ..self.at_rest() }
     }
 

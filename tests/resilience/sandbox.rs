@@ -5,7 +5,7 @@ use std::fs;
 
 use caps::Capability::{CAP_NET_ADMIN, CAP_NET_RAW, CAP_SYS_ADMIN, CAP_SYS_PTRACE};
 
-use crate::rig::{CONFIG, Rig, Way, config_with};
+use crate::rig::{CONFIG, Frontend, Rig, config_with};
 use crate::usage::status_field;
 use lab::{Run, binary};
 
@@ -15,7 +15,8 @@ fn no_thread_can_gain_privileges_and_those_that_read_traffic_cannot_change_the_n
         let rig = Rig::start(lab, CONFIG);
         rig.reload("success", CONFIG);
         let mut capabilities = BTreeMap::new();
-        for thread in fs::read_dir(format!("/proc/{}/task", rig.shim.pid())).unwrap().flatten() {
+        for thread in fs::read_dir(format!("/proc/{}/task", rig.sourcepin.pid())).unwrap().flatten()
+        {
             let field = |name| status_field(thread.path(), name);
             assert_eq!(field("NoNewPrivs"), "1", "{}", field("Name"));
             let permitted = u64::from_str_radix(&field("CapPrm"), 16).unwrap();
@@ -43,16 +44,16 @@ fn landlock_keeps_it_out_of_other_processes() {
         other.wait_output("up");
         let through_other = format!(" ca: /proc/{}/root{}", other.pid(), rig.ca.cert.display());
         rig.reload("failure", &config_with(&[(" ca: pki/ca.crt", &through_other)]));
-        rig.shim.wait_output("Permission denied");
-        rig.shim.wait_output("Landlock is in force");
+        rig.sourcepin.wait_output("Permission denied");
+        rig.sourcepin.wait_output("Landlock is in force");
         // This has fewer capabilities and no sandbox.
-        powerless(binary()).args(["check", "--config"]).arg(&rig.shim.config).run();
+        powerless(binary()).args(["check", "--config"]).arg(&rig.sourcepin.config).run();
 
         // A directory that was unknown at start-up is no obstacle.
         let elsewhere = lab.write("elsewhere/ca.crt", fs::read(&rig.ca.cert).unwrap());
         let elsewhere = format!(" ca: {}", elsewhere.display());
         rig.reload("success", &config_with(&[(" ca: pki/ca.crt", &elsewhere)]));
-        rig.assert_every_way_works();
+        rig.assert_every_frontend_works();
     });
 }
 
@@ -60,8 +61,8 @@ fn landlock_keeps_it_out_of_other_processes() {
 fn no_key_material_shows_anywhere_even_when_a_key_is_put_in_the_wrong_place() {
     lab::run(|lab| {
         let rig = Rig::start(lab, CONFIG);
-        rig.assert_every_way_works();
-        let _live = rig.pair(Way::Terminate);
+        rig.assert_every_frontend_works();
+        let _live = rig.pair(Frontend::Terminate);
         let keys = ["front", "client"]
             .map(|stem| fs::read_to_string(rig.node.path(&format!("pki/{stem}.key"))).unwrap());
         let key = &keys[0];
@@ -91,14 +92,14 @@ fn no_key_material_shows_anywhere_even_when_a_key_is_put_in_the_wrong_place() {
 fn assert_keeps_secret(rig: &Rig, keys: &[String], config: &str) {
     let mut told = Vec::new();
     for path in ["/readyz", "/metrics", "/status", "/records"] {
-        told.push((path, rig.shim.get(path).body));
+        told.push((path, rig.sourcepin.get(path).body));
     }
-    let file = rig.shim.config.to_str().unwrap();
+    let file = rig.sourcepin.config.to_str().unwrap();
     for arguments in [&["status"][..], &["check", "--config", file]] {
         let finished = rig.node.command(binary()).args(arguments).finish();
         told.push((arguments[0], finished.stdout + &finished.stderr));
     }
-    told.extend([("the records", rig.shim.stdout()), ("the log", rig.shim.stderr())]);
+    told.extend([("the records", rig.sourcepin.stdout()), ("the log", rig.sourcepin.stderr())]);
     for sign in keys.iter().flat_map(|key| signs_of(key)) {
         for (place, text) in &told {
             assert!(!text.contains(&sign), "{place} shows a key, given:\n{config}\n\n{text}");

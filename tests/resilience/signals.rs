@@ -4,7 +4,7 @@ use std::io::Write;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use crate::rig::{CONFIG, Rig, Way, config_with};
+use crate::rig::{CONFIG, Frontend, Rig, config_with};
 use crate::stream::{BULK, SMALL};
 use lab::{Signal, Sourcepin, eventually};
 
@@ -12,13 +12,13 @@ use lab::{Signal, Sourcepin, eventually};
 fn on_sigterm_it_turns_unready_stops_accepting_and_exits_once_live_connections_end() {
     lab::run(|lab| {
         let mut rig = Rig::start(lab, CONFIG);
-        let live = Way::ALL.map(|way| rig.pair(way));
-        rig.shim.signal(Signal::SIGTERM);
-        rig.shim.wait_status("/readyz", 503);
-        assert_eq!(rig.shim.get("/readyz/passthrough").status, 503);
-        assert_eq!(rig.shim.get("/livez").status, 200);
-        for way in Way::ALL {
-            eventually("the port is closed", || rig.node.connect(way.address()).is_err());
+        let live = Frontend::ALL.map(|frontend| rig.pair(frontend));
+        rig.sourcepin.signal(Signal::SIGTERM);
+        rig.sourcepin.wait_status("/readyz", 503);
+        assert_eq!(rig.sourcepin.get("/readyz/passthrough").status, 503);
+        assert_eq!(rig.sourcepin.get("/livez").status, 200);
+        for frontend in Frontend::ALL {
+            eventually("the port is closed", || rig.node.connect(frontend.address()).is_err());
         }
         for mut pair in live {
             let client = pair.client_address;
@@ -27,7 +27,7 @@ fn on_sigterm_it_turns_unready_stops_accepting_and_exits_once_live_connections_e
             rig.assert_outcome(client, "closed");
         }
         // Long before the drain limit.
-        assert_eq!(rig.shim.wait_exit().code(), Some(0));
+        assert_eq!(rig.sourcepin.wait_exit().code(), Some(0));
     });
 }
 
@@ -36,16 +36,17 @@ fn at_the_drain_limit_each_connection_is_visibly_cut_and_gets_its_close_record()
     for signal in [Signal::SIGTERM, Signal::SIGINT] {
         lab::run(|lab| {
             let mut rig = Rig::start(lab, &config_with(&[("drain: 100s", "drain: 1s")]));
-            let live: Vec<_> = Way::ALL.repeat(25).into_iter().map(|way| rig.pair(way)).collect();
-            let mut opening = rig.dial(Way::Terminate);
+            let live: Vec<_> =
+                Frontend::ALL.repeat(25).into_iter().map(|frontend| rig.pair(frontend)).collect();
+            let mut opening = rig.dial(Frontend::Terminate);
             opening.write_all(&[0x16, 3, 1]).unwrap();
             rig.wait_count("connections_active", live.len() + 1);
             let asked = Instant::now();
-            rig.shim.signal(signal);
-            assert_eq!(rig.shim.wait_exit().code(), Some(0));
+            rig.sourcepin.signal(signal);
+            assert_eq!(rig.sourcepin.wait_exit().code(), Some(0));
             assert!(asked.elapsed() >= Duration::from_secs(1), "it did not drain");
 
-            let mut closes = rig.shim.records();
+            let mut closes = rig.sourcepin.records();
             closes.retain(|record| record["event"] == "close");
             assert_eq!(closes.len(), live.len() + 1);
             assert!(closes.iter().all(|record| record["outcome"] == "shutdown"), "{closes:?}");
@@ -61,10 +62,10 @@ fn at_the_drain_limit_each_connection_is_visibly_cut_and_gets_its_close_record()
 fn after_a_kill_a_new_process_takes_the_same_ports_at_once() {
     lab::run(|lab| {
         let mut rig = Rig::start(lab, CONFIG);
-        let _lingering = Way::ALL.map(|way| rig.pair(way));
-        rig.shim.kill();
-        rig.shim = Sourcepin::start(&rig.node, CONFIG);
-        rig.assert_every_way_works();
+        let _lingering = Frontend::ALL.map(|frontend| rig.pair(frontend));
+        rig.sourcepin.kill();
+        rig.sourcepin = Sourcepin::start(&rig.node, CONFIG);
+        rig.assert_every_frontend_works();
     });
 }
 
@@ -74,13 +75,13 @@ fn the_watchdog_does_not_take_a_frozen_process_for_a_stalled_one() {
     const FROZEN: Duration = Duration::from_secs(12);
     lab::run(|lab| {
         let rig = Rig::start(lab, CONFIG);
-        let mut live = rig.pair(Way::Passthrough);
-        rig.shim.signal(Signal::SIGSTOP);
+        let mut live = rig.pair(Frontend::Passthrough);
+        rig.sourcepin.signal(Signal::SIGSTOP);
         sleep(FROZEN);
-        rig.shim.signal(Signal::SIGCONT);
+        rig.sourcepin.signal(Signal::SIGCONT);
         // Time for the watchdog to look.
         sleep(Duration::from_secs(2));
         live.exchange(SMALL);
-        assert_eq!(rig.shim.get("/livez").status, 200);
+        assert_eq!(rig.sourcepin.get("/livez").status, 200);
     });
 }

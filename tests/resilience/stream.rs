@@ -21,8 +21,8 @@ static PATTERN: LazyLock<Vec<u8>> = LazyLock::new(|| {
 });
 
 pub struct Pair {
-    pub client: End,
-    pub upstream: End,
+    pub client: Endpoint,
+    pub upstream: Endpoint,
     /// As in the records.
     pub client_address: SocketAddr,
 }
@@ -43,7 +43,7 @@ impl Side {
 
 impl Pair {
     /// That side's end, and then the other.
-    pub fn starting_with(self, side: Side) -> (End, End) {
+    pub fn starting_with(self, side: Side) -> (Endpoint, Endpoint) {
         match side {
             Side::Client => (self.client, self.upstream),
             Side::Upstream => (self.upstream, self.client),
@@ -68,7 +68,7 @@ impl Pair {
 }
 
 /// Plain or TLS, blocking or not.
-pub struct End {
+pub struct Endpoint {
     pub tcp: TcpStream,
     pub tls: Option<rustls::Connection>,
     pub sent: usize,
@@ -77,7 +77,7 @@ pub struct End {
     origins: [usize; 2],
 }
 
-impl End {
+impl Endpoint {
     pub fn new(tcp: TcpStream, tls: Option<rustls::Connection>, origins: [usize; 2]) -> Self {
         Self { tcp, tls, sent: 0, received: 0, origins }
     }
@@ -169,7 +169,7 @@ impl End {
 }
 
 // rustls's own `Stream` writes before it reads, so two ends with full buffers would deadlock.
-impl Read for End {
+impl Read for Endpoint {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
         let Some(tls) = &mut self.tls else { return self.tcp.read(bytes) };
         loop {
@@ -184,7 +184,7 @@ impl Read for End {
     }
 }
 
-impl Write for End {
+impl Write for Endpoint {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.flush()?;
         match &mut self.tls {

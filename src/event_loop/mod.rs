@@ -5,11 +5,12 @@
 //! channels, which another thread's runtime drives.
 
 mod reactor;
+mod readiness;
 mod scheduler;
 mod sockets;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use reactor::Interest;
+pub(crate) use readiness::Interest;
 pub(crate) use scheduler::{EventLoop, yield_now};
 pub(crate) use sockets::{Listener, Stream};

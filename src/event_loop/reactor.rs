@@ -1,8 +1,7 @@
-//! Turns epoll's events into readiness flags and wake-ups.
+//! Turns epoll's events into readiness and wake-ups.
 
 use std::io;
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::{AtomicU8, Ordering::AcqRel};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
 
@@ -10,16 +9,7 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTime
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use slab::Slab;
 
-/// What a system call needs of a socket. Each is a bit of its readiness flags.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Interest {
-    Read = 1,
-    Write = 2,
-}
-
-/// A flag that is never cleared: an end, an error or urgent data is in the stream. A read stops
-/// short at each of those, so a short read no longer shows that nothing more is waiting.
-pub(super) const READS_STOP_SHORT: u8 = 4;
+use super::readiness::{Interest, Readiness};
 
 pub(super) struct Reactor {
     epoll: Epoll,
@@ -27,9 +17,8 @@ pub(super) struct Reactor {
     watchers: Mutex<Slab<Watcher>>,
 }
 
-/// The flags are only hints. One that is set wrongly costs a system call that would block.
 pub(super) struct Watcher {
-    pub(super) flags: Arc<AtomicU8>,
+    pub(super) readiness: Arc<Readiness>,
     pub(super) waker: Waker,
 }
 
@@ -92,7 +81,7 @@ impl Reactor {
         let watchers = self.watchers();
         for event in events {
             if let Some(watcher) = watchers.get(event.data() as usize) {
-                watcher.flags.fetch_or(flags(event.events()), AcqRel);
+                watcher.readiness.record(event.events());
                 watcher.waker.wake_by_ref();
             }
         }
@@ -116,13 +105,4 @@ fn event(key: usize, interest: Interest) -> EpollEvent {
     let mut wanted = EpollFlags::EPOLLET | reads;
     wanted.set(EpollFlags::EPOLLOUT, interest == Interest::Write);
     EpollEvent::new(wanted, key as u64)
-}
-
-fn flags(events: EpollFlags) -> u8 {
-    let flag = |when: EpollFlags, flag: u8| if events.intersects(when) { flag } else { 0 };
-    let broken = EpollFlags::EPOLLHUP | EpollFlags::EPOLLERR;
-    let marks = broken | EpollFlags::EPOLLRDHUP | EpollFlags::EPOLLPRI;
-    flag(EpollFlags::EPOLLIN | marks, Interest::Read as u8)
-        | flag(EpollFlags::EPOLLOUT | broken, Interest::Write as u8)
-        | flag(marks, READS_STOP_SHORT)
 }

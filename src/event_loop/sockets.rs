@@ -8,15 +8,14 @@ use std::net::{Shutdown, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU8;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use std::task::{Context, Poll, Waker, ready};
 
 use nix::libc::{MSG_NOSIGNAL, SOCK_CLOEXEC, SOCK_NONBLOCK};
 use socket2::Socket;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::reactor::{Interest, READS_STOP_SHORT, Watcher};
+use super::reactor::Watcher;
+use super::readiness::{Interest, Readiness};
 use super::scheduler::{EventLoop, yield_now};
 
 /// So many connections are accepted in a row before the other tasks get their turn.
@@ -26,7 +25,9 @@ const ACCEPT_BATCH: u8 = 32;
 pub(crate) struct Stream {
     socket: Socket,
     event_loop: Arc<EventLoop>,
-    flags: Arc<AtomicU8>,
+    readiness: Arc<Readiness>,
+    /// For each interest, the count of its events before the last call that would block.
+    blocked_at: [Option<u32>; 2],
     registration: Option<Registration>,
 }
 
@@ -44,7 +45,7 @@ pub(crate) struct Listener {
 impl Listener {
     /// `socket` must be non-blocking.
     pub(crate) fn new(socket: std::net::TcpListener, event_loop: Arc<EventLoop>) -> Self {
-        Self { socket: Stream::new(socket.into(), event_loop, Interest::Read as u8), accepted: 0 }
+        Self { socket: Stream::new(socket.into(), event_loop), accepted: 0 }
     }
 
     pub(crate) async fn accept(&mut self) -> io::Result<(Stream, SocketAddr)> {
@@ -54,9 +55,7 @@ impl Listener {
         }
         let accept = |listener: &Socket| listener.accept4(SOCK_CLOEXEC | SOCK_NONBLOCK);
         let (socket, from) = self.socket.call(Interest::Read, accept).await?;
-        // The client's first bytes may have arrived already.
-        let flags = Interest::Read as u8 | Interest::Write as u8;
-        let stream = Stream::new(socket, self.socket.event_loop.clone(), flags);
+        let stream = Stream::new(socket, self.socket.event_loop.clone());
         Ok((stream, from.as_socket().ok_or(ErrorKind::ConnectionAborted)?))
     }
 }
@@ -64,11 +63,15 @@ impl Listener {
 impl Stream {
     /// `socket` must be non-blocking, and may still be connecting.
     pub(crate) fn dialled(socket: Socket, event_loop: Arc<EventLoop>) -> Self {
-        Self::new(socket, event_loop, Interest::Write as u8)
+        let mut stream = Self::new(socket, event_loop);
+        // The first read waits for epoll, since an answer has seldom come by then.
+        stream.blocked_at[Interest::Read as usize] = Some(0);
+        stream
     }
 
-    fn new(socket: Socket, event_loop: Arc<EventLoop>, flags: u8) -> Self {
-        Self { socket, event_loop, flags: Arc::new(AtomicU8::new(flags)), registration: None }
+    fn new(socket: Socket, event_loop: Arc<EventLoop>) -> Self {
+        let readiness = Arc::default();
+        Self { socket, event_loop, readiness, blocked_at: [None; 2], registration: None }
     }
 
     pub(crate) fn socket(&self) -> &Socket {
@@ -97,9 +100,7 @@ impl Stream {
         interest: Interest,
         call: impl FnMut(&Socket) -> io::Result<T>,
     ) -> Poll<io::Result<T>> {
-        let result = ready!(self.poll_attempt(cx, interest, call));
-        self.flags.fetch_or(interest as u8, AcqRel);
-        Poll::Ready(result)
+        self.poll_counted_call(cx, interest, call).map_ok(|(result, _)| result)
     }
 
     /// Whether nothing has arrived, and this task will be woken when something does.
@@ -114,13 +115,13 @@ impl Stream {
         self.event_loop.reactor.remove(self.socket.as_fd(), key)
     }
 
-    /// Clears the flag before the call, so that an event which follows the call is never lost.
-    fn poll_attempt<T>(
+    /// Also returns the count of events before the call, so that one which follows it is not lost.
+    fn poll_counted_call<T>(
         &mut self,
         cx: &mut Context<'_>,
         interest: Interest,
         mut call: impl FnMut(&Socket) -> io::Result<T>,
-    ) -> Poll<io::Result<T>> {
+    ) -> Poll<io::Result<(T, u32)>> {
         loop {
             if !self.is_ready(interest) {
                 self.watch(cx.waker(), interest)?;
@@ -129,23 +130,28 @@ impl Stream {
                     return Poll::Pending;
                 }
             }
-            self.flags.fetch_and(!(interest as u8), AcqRel);
+            let count = self.readiness.count(interest);
             match call(&self.socket) {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-                result => return Poll::Ready(result),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    self.blocked_at[interest as usize] = Some(count);
+                }
+                result => {
+                    self.blocked_at[interest as usize] = None;
+                    return Poll::Ready(result.map(|result| (result, count)));
+                }
             }
         }
     }
 
     fn is_ready(&self, interest: Interest) -> bool {
-        self.flags.load(Acquire) & interest as u8 != 0
+        self.blocked_at[interest as usize] != Some(self.readiness.count(interest))
     }
 
     fn watch(&mut self, waker: &Waker, interest: Interest) -> io::Result<()> {
         let (reactor, socket) = (&self.event_loop.reactor, self.socket.as_fd());
         let watches_writes = interest == Interest::Write;
         let Some(registration) = &mut self.registration else {
-            let watcher = Watcher { flags: self.flags.clone(), waker: waker.clone() };
+            let watcher = Watcher { readiness: self.readiness.clone(), waker: waker.clone() };
             let key = reactor.add(socket, interest, watcher)?;
             self.registration = Some(Registration { key, waker: waker.clone(), watches_writes });
             return Ok(());
@@ -184,14 +190,13 @@ impl AsyncRead for Stream {
     ) -> Poll<io::Result<()>> {
         let room = out.remaining();
         let read = |mut socket: &Socket| socket.read(out.initialize_unfilled());
-        let result = ready!(self.poll_attempt(cx, Interest::Read, read));
+        let (length, count) = ready!(self.poll_counted_call(cx, Interest::Read, read))?;
         // A short read has emptied the socket, which saves the call that would find it empty.
-        let is_empty = result.as_ref().is_ok_and(|length| (1..room).contains(length))
-            && self.flags.load(Acquire) & READS_STOP_SHORT == 0;
-        if !is_empty {
-            self.flags.fetch_or(Interest::Read as u8, AcqRel);
+        if (1..room).contains(&length) && !self.readiness.reads_stop_short() {
+            self.blocked_at[Interest::Read as usize] = Some(count);
         }
-        Poll::Ready(result.map(|length| out.advance(length)))
+        out.advance(length);
+        Poll::Ready(Ok(()))
     }
 }
 

@@ -140,7 +140,7 @@ impl AdminState {
             metrics.rejected_sources.set(kind.into(), count);
         }
         let incomplete = self.runtime().incomplete;
-        for kind in protection::Kind::VARIANTS {
+        for kind in protection::IncompleteKind::VARIANTS {
             let applies = incomplete.iter().any(|part| part.kind == *kind);
             metrics.protection_incomplete.set(kind.as_str(), applies.into());
         }

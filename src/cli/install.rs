@@ -12,7 +12,7 @@ use ipnet::IpNet;
 use super::{Exit, block_on, fail};
 use crate::config::Mode;
 use crate::install::{
-    self, ImageSource, InstallError, InstallRequest, Job, ListenerRequest, UninstallRequest,
+    self, ImageSource, InstallError, InstallRequest, ListenerRequest, Operation, UninstallRequest,
 };
 use crate::text::Escaped;
 
@@ -56,7 +56,7 @@ pub(super) struct InstallArgs {
     #[arg(long)]
     no_wait: bool,
     #[command(flatten)]
-    job: JobArgs,
+    operation: OperationArgs,
 }
 
 #[derive(Args)]
@@ -68,11 +68,11 @@ pub(super) struct UninstallArgs {
     #[arg(long)]
     force: bool,
     #[command(flatten)]
-    job: JobArgs,
+    operation: OperationArgs,
 }
 
 #[derive(Args)]
-struct JobArgs {
+struct OperationArgs {
     /// Check, and print what would be done
     #[arg(long)]
     dry_run: bool,
@@ -98,12 +98,12 @@ pub(super) fn install(args: InstallArgs) -> Exit {
     let (vips, wait) = (args.vip, !args.no_wait);
     let request =
         InstallRequest { mode, source, vips, admin, listener, systemd, image, image_source, wait };
-    block_on(async { exit(install::install(&args.job.into(), &request).await) })
+    block_on(async { exit(install::install(&args.operation.into(), &request).await) })
 }
 
-pub(super) fn uninstall(UninstallArgs { purge, force, job }: UninstallArgs) -> Exit {
+pub(super) fn uninstall(UninstallArgs { purge, force, operation }: UninstallArgs) -> Exit {
     let request = UninstallRequest { purge, force };
-    block_on(async { exit(install::uninstall(&job.into(), &request).await) })
+    block_on(async { exit(install::uninstall(&operation.into(), &request).await) })
 }
 
 pub(super) fn refresh() -> Exit {
@@ -130,8 +130,8 @@ fn say(line: &str) {
     let _ = writeln!(io::stdout(), "{}", Escaped(line));
 }
 
-impl From<JobArgs> for Job {
-    fn from(JobArgs { dry_run, manifests, timeout }: JobArgs) -> Self {
+impl From<OperationArgs> for Operation {
+    fn from(OperationArgs { dry_run, manifests, timeout }: OperationArgs) -> Self {
         Self { manifests, dry_run, timeout, print: say }
     }
 }

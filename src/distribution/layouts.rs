@@ -1,9 +1,9 @@
 //! Each distribution's default paths and units.
 
-use super::{CertificatePaths, Containerd, InstallMethod, KeyPairNames, Layout, Log};
+use super::{CertificatePaths, Containerd, EtcdLog, InstallMethod, KeyPairNames, Layout};
 
 const KUBELET_MANIFESTS: &str = "/etc/kubernetes/manifests";
-const ETCD_POD_LOG: Log = Log::Files("/var/log/pods/kube-system_etcd-*/etcd/*.log");
+const ETCD_POD_LOG: EtcdLog = EtcdLog::Files("/var/log/pods/kube-system_etcd-*/etcd/*.log");
 
 const fn key_pair(
     cert: &'static str,
@@ -61,7 +61,7 @@ pub(super) static K3S: Layout = Layout {
     settings: &["/var/lib/rancher/k3s/server/db/etcd/config"],
     certificates: rancher_certificates("/var/lib/rancher/k3s/server/tls/etcd"),
     data_dir: "/var/lib/rancher/k3s/server/db/etcd",
-    log: Log::Journal("k3s.service"),
+    log: EtcdLog::Journal("k3s.service"),
     manifests: Some("/var/lib/rancher/k3s/agent/pod-manifests"),
     keepalived: None,
     install: InstallMethod::Systemd,
@@ -87,7 +87,7 @@ pub(super) static K0S: Layout = Layout {
     settings: &[],
     certificates: kubeadm_certificates("/var/lib/k0s/pki/etcd", Some("ca.key")),
     data_dir: "/var/lib/k0s/etcd",
-    log: Log::Journal("k0scontroller.service"),
+    log: EtcdLog::Journal("k0scontroller.service"),
     manifests: None,
     keepalived: Some("/run/k0s/keepalived.conf"),
     install: InstallMethod::Systemd,
@@ -102,7 +102,7 @@ pub(super) static KUBESPRAY: Layout = Layout {
         server: key_pair("member-*.pem", "member-*-key.pem", "ca.pem", Some("ca-key.pem")),
     }),
     data_dir: "/var/lib/etcd",
-    log: Log::Journal("etcd.service"),
+    log: EtcdLog::Journal("etcd.service"),
     manifests: Some(KUBELET_MANIFESTS),
     keepalived: None,
     install: InstallMethod::Systemd,
@@ -127,7 +127,7 @@ pub(super) static OPENSHIFT: Layout = Layout {
         ),
     }),
     data_dir: "/var/lib/etcd",
-    log: Log::Files("/var/log/pods/openshift-etcd_etcd-*/etcd/*.log"),
+    log: EtcdLog::Files("/var/log/pods/openshift-etcd_etcd-*/etcd/*.log"),
     manifests: Some(KUBELET_MANIFESTS),
     keepalived: Some("/etc/keepalived/keepalived.conf"),
     install: InstallMethod::Managed("a MachineConfig"),
@@ -138,7 +138,7 @@ pub(super) static TALOS: Layout = Layout {
     settings: &[],
     certificates: kubeadm_certificates("/system/secrets/etcd", None),
     data_dir: "/var/lib/etcd",
-    log: Log::Command("talosctl logs etcd"),
+    log: EtcdLog::Command("talosctl logs etcd"),
     manifests: Some(KUBELET_MANIFESTS),
     keepalived: None,
     install: InstallMethod::Managed("`machine.pods` in the machine configuration"),
@@ -160,7 +160,7 @@ pub(super) static STANDALONE: Layout = Layout {
     ],
     certificates: None,
     data_dir: "/var/lib/etcd",
-    log: Log::Journal("etcd.service"),
+    log: EtcdLog::Journal("etcd.service"),
     manifests: None,
     keepalived: None,
     install: InstallMethod::Systemd,

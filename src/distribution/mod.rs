@@ -54,7 +54,7 @@ pub(crate) struct Layout {
     pub(crate) settings: &'static [&'static str],
     pub(crate) certificates: Option<CertificatePaths>,
     pub(crate) data_dir: &'static str,
-    pub(crate) log: Log,
+    pub(crate) log: EtcdLog,
     /// kubelet's `staticPodPath`, where the API server's and kube-vip's manifests may be.
     pub(crate) manifests: Option<&'static str>,
     /// A keepalived configuration that the distribution generates.
@@ -83,7 +83,7 @@ pub(crate) struct KeyPairNames {
 
 /// Where etcd's log is.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(crate) enum Log {
+pub(crate) enum EtcdLog {
     /// A glob of the container runtime's files.
     Files(&'static str),
     /// The journal of this unit.

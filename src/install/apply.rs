@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::edit::{self, Journal};
+use super::edit::{self, UndoLog};
 use super::error::{InstallError, cannot};
-use super::health::Expected;
+use super::health::ReadinessCheck;
 use super::method::image_store;
-use super::plan::Plan;
-use super::request::{InstallRequest, Job};
+use super::plan::InstallPlan;
+use super::request::{InstallRequest, Operation};
 use super::systemd::{last_journal_lines, systemctl};
 use super::{lock, pod};
 use crate::config::Mode;
@@ -22,135 +22,147 @@ use crate::route::{self, RouteError};
 const ROLLBACK_LIMIT: Duration = Duration::from_secs(60);
 
 /// Checks first, and leaves the node as it was unless the pin holds.
-pub(crate) async fn install(job: &Job, request: &InstallRequest) -> Result<(), InstallError> {
+pub(crate) async fn install(
+    operation: &Operation,
+    request: &InstallRequest,
+) -> Result<(), InstallError> {
     let _lock = lock::take()?;
-    let plan = Plan::make(job, request).await?;
-    if job.dry_run {
-        plan.show(job);
+    let plan = InstallPlan::make(operation, request).await?;
+    if operation.dry_run {
+        plan.show(operation);
     } else {
-        apply_or_roll_back(job, request, &plan).await?;
+        apply_or_roll_back(operation, request, &plan).await?;
     }
     if plan.changes_nothing() {
-        job.say(Job::UNCHANGED);
+        operation.say(Operation::UNCHANGED);
     }
     Ok(())
 }
 
 async fn apply_or_roll_back(
-    job: &Job,
+    operation: &Operation,
     request: &InstallRequest,
-    plan: &Plan,
+    plan: &InstallPlan,
 ) -> Result<(), InstallError> {
     let interrupted = interruption()?;
-    let mut journal = Journal::default();
+    let mut undo_log = UndoLog::default();
     let outcome = tokio::select! {
-        outcome = apply(job, request, plan, &mut journal) => outcome,
+        outcome = apply(operation, request, plan, &mut undo_log) => outcome,
         () = interrupted => Err(InstallError::Interrupted),
     };
     let cause = match outcome {
         Ok(()) => {
-            finish(job, plan);
+            finish(operation, plan);
             return Ok(());
         }
         Err(cause) if plan.changes_nothing() => return Err(cause),
         Err(cause) => Box::new(cause),
     };
     let log = if plan.method.is_pod() { pod::last_log_lines() } else { last_journal_lines() };
-    log.iter().for_each(|line| job.say(format_args!("{} said: {line}", plan.method.noun())));
-    job.say("rolling back");
-    Err(match roll_back(job, request, plan, journal).await {
+    log.iter().for_each(|line| operation.say(format_args!("{} said: {line}", plan.method.noun())));
+    operation.say("rolling back");
+    Err(match roll_back(operation, request, plan, undo_log).await {
         Ok(()) => InstallError::RolledBack(cause),
         Err(second) => InstallError::RollbackFailed { cause, second: second.into() },
     })
 }
 
 async fn apply(
-    job: &Job,
+    operation: &Operation,
     request: &InstallRequest,
-    plan: &Plan,
-    journal: &mut Journal,
+    plan: &InstallPlan,
+    undo_log: &mut UndoLog,
 ) -> Result<(), InstallError> {
     // A manifest that names an absent image would stop the old pod and start no new one.
     if let Some(archive) = &plan.image.archive {
+        if plan.image.replaces_another() {
+            image_store().back_up(&request.image)?;
+        }
         image_store().load(archive, &request.image)?;
-        job.say(format_args!("loaded {}", request.image));
+        operation.say(format_args!("loaded {}", request.image));
     }
     // A pod that stays must know etcd as it is, so the copies are never put back to older ones.
-    plan.view.iter().try_for_each(|view| view.write(job.print))?;
+    plan.view.iter().try_for_each(|view| view.write(operation.print))?;
     for edit in &plan.edits {
-        journal.apply(edit)?;
-        job.say(format_args!("wrote {}", edit.path.display()));
+        undo_log.apply(edit)?;
+        operation.say(format_args!("wrote {}", edit.path.display()));
     }
     plan.view.iter().try_for_each(|view| view.write_report(Some(&plan.config)))?;
     if !plan.method.is_pod() {
-        start_units(job, plan)?;
+        start_units(operation, plan)?;
     }
     if request.wait {
         let noun = plan.method.noun();
-        job.say(format_args!("waiting for {noun}"));
+        operation.say(format_args!("waiting for {noun}"));
         let listeners: Vec<_> = plan.config.listeners.iter().map(|it| it.listen).collect();
         let (method, admin, replaces) = (&plan.method, plan.admin, plan.replaces.clone());
-        let faults =
-            Expected { method, admin, listeners: &listeners, replaces }.wait(job.timeout).await?;
-        faults.iter().for_each(|fault| job.warn(fault));
-        job.say(format_args!(
+        let faults = ReadinessCheck { method, admin, listeners: &listeners, replaces }
+            .wait(operation.timeout)
+            .await?;
+        faults.iter().for_each(|fault| operation.warn(fault));
+        operation.say(format_args!(
             "{noun} is {}",
             if faults.is_empty() { "ready" } else { "running, but is not ready" }
         ));
     } else if plan.mode() == Some(Mode::Route) && plan.method.is_pod() && !plan.before.process {
-        // A service's boot unit has done the same.
-        pin_now(job, plan).await?;
+        // For a service, the boot unit has just pinned.
+        pin_now(operation, plan).await?;
     }
     Ok(())
 }
 
-async fn pin_now(job: &Job, plan: &Plan) -> Result<(), RouteError> {
+async fn pin_now(operation: &Operation, plan: &InstallPlan) -> Result<(), RouteError> {
     match route::pin(&plan.config).await {
         Ok(pinned) => {
-            job.say(format_args!("pinned: {pinned}"));
-            pinned.notes.iter().for_each(|note| job.warn(note));
+            operation.say(format_args!("pinned: {pinned}"));
+            pinned.notes.iter().for_each(|note| operation.warn(note));
         }
-        // The other members' dials are pinned.
+        // The node's routing keeps one member's dials from being pinned. The others' are pinned.
         Err(fault @ (RouteError::FromVip { .. } | RouteError::FromRejected { .. })) => {
-            job.warn(fault)
+            operation.warn(fault)
         }
         Err(error) => return Err(error),
     }
     Ok(())
 }
 
-/// The steps whose failure is no reason to take the pin away.
-fn finish(job: &Job, plan: &Plan) {
+/// The last steps. A failure here is only a warning, since the pin already holds.
+fn finish(operation: &Operation, plan: &InstallPlan) {
+    if plan.image.replaces_another()
+        && let Err(error) = image_store().discard_backup()
+    {
+        operation.warn(format_args!("the old image stays: {error}"));
+    }
     if plan.method.is_pod() {
-        if let Err(error) = start_units(job, plan) {
-            job.warn(format_args!("the pod's copies will not be refreshed: {error}"));
+        if let Err(error) = start_units(operation, plan) {
+            operation.warn(format_args!("the pod's copies will not be refreshed: {error}"));
         }
         // An old pod that has not been replaced yet still reads them, and `uninstall` removes them.
         if plan.replaces.is_none() || plan.method.process() != plan.replaces {
             let _ = edit::remove(Path::new(LEGACY_COPIES));
         }
     }
-    plan.advice.iter().for_each(|line| job.say(line));
+    plan.advice.iter().for_each(|line| operation.say(line));
 }
 
-fn start_units(job: &Job, plan: &Plan) -> Result<(), InstallError> {
+fn start_units(operation: &Operation, plan: &InstallPlan) -> Result<(), InstallError> {
     if plan.changes_units() || !plan.starts.is_empty() {
         systemctl("daemon-reload", &[])?;
     }
     for unit in &plan.starts {
         systemctl("restart", &[unit])?;
-        job.say(format_args!("started {unit}"));
+        operation.say(format_args!("started {unit}"));
     }
     Ok(())
 }
 
 async fn roll_back(
-    job: &Job,
+    operation: &Operation,
     request: &InstallRequest,
-    plan: &Plan,
-    journal: Journal,
+    plan: &InstallPlan,
+    undo_log: UndoLog,
 ) -> Result<(), InstallError> {
-    let (before, limit) = (&plan.before, job.timeout.max(ROLLBACK_LIMIT));
+    let (before, limit) = (&plan.before, operation.timeout.max(ROLLBACK_LIMIT));
     if let Some(manifest) = plan.method.manifest().filter(|_| !before.installed) {
         // The pod goes first: the runtime would make again any folder that it is about to mount.
         edit::remove(&manifest)?;
@@ -163,7 +175,11 @@ async fn roll_back(
             let _ = systemctl("stop", &[unit]);
         }
     }
-    journal.undo()?;
+    // The image goes back before the manifest does, or kubelet would start the new one again.
+    let restored =
+        if plan.image.replaces_another() { image_store().restore(&request.image) } else { Ok(()) };
+    undo_log.undo()?;
+    restored?;
     if plan.changes_units() {
         systemctl("daemon-reload", &[])?;
     }
@@ -172,7 +188,7 @@ async fn roll_back(
         systemctl("restart", &[units::SERVICE])?;
     }
     if let Some(admin) = before.pinning {
-        Expected { method: &plan.method, admin, listeners: &[], replaces: None }
+        ReadinessCheck { method: &plan.method, admin, listeners: &[], replaces: None }
             .wait(limit)
             .await?;
     }

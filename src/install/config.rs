@@ -1,4 +1,4 @@
-//! The config that `install` writes.
+//! The config that `install` writes or keeps.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::Path;
@@ -6,19 +6,71 @@ use std::path::Path;
 use ipnet::IpNet;
 use serde_json::json;
 
-use super::error::Refusal;
-use super::request::{InstallRequest, ListenerRequest};
-use crate::config::{Config, Listener, Mode};
+use super::edit::{Edit, read};
+use super::error::{InstallError, PreflightError};
+use super::method::Method;
+use super::preflight;
+use super::request::{InstallRequest, ListenerRequest, Operation};
+use crate::config::{Config, Listener, Mode, Origin};
 use crate::distribution::Distribution;
 use crate::etcd::Url;
+use crate::files::Files;
 use crate::node::{SourcePolicy, net_text, vips_in};
+use crate::protection::Receipt;
+use crate::protection::paths::CONFIG;
 
 /// The name of the listener that `--listen` adds.
 const LISTENER: &str = "client";
 const USUAL_UPSTREAM: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 2379);
 
-/// A new config, but for what [`with_ports`] adds. `manifests` is the folder of static pods.
-pub(super) fn generate(request: &InstallRequest, manifests: Option<&Path>) -> String {
+/// The config as it will be, with the files that it reads.
+pub(super) struct PreparedConfig {
+    pub(super) config: Config,
+    pub(super) files: Files,
+    /// `None` if the file stays as it is.
+    pub(super) edit: Option<Edit>,
+    /// The addresses in the config as it was.
+    pub(super) old_addresses: Vec<SocketAddr>,
+    pub(super) old_admin: Option<SocketAddr>,
+}
+
+/// An edited config is kept as it is. One that `install` wrote follows `--admin` and `--listen`.
+pub(super) fn prepare(
+    operation: &Operation,
+    request: &InstallRequest,
+    method: &Method,
+    receipt: &mut Receipt,
+) -> Result<PreparedConfig, InstallError> {
+    let (origin, mut files) = (Origin::File(CONFIG.into()), Files::default());
+    let exists = Path::new(CONFIG).symlink_metadata().is_ok();
+    let mut config = if exists {
+        Config::load(&origin, &mut files)?
+    } else {
+        let manifest = method.manifest();
+        let text = generate(request, manifest.as_deref().and_then(Path::parent));
+        Config::parse(receipt.config.insert(text), &origin, &mut files)?
+    };
+    let (old_addresses, old_admin) =
+        (preflight::listen_addresses(&config), preflight::admin(&config).ok());
+    let on_disk = read(Path::new(CONFIG))?;
+    let generated = receipt
+        .config
+        .as_mut()
+        .filter(|text| on_disk.as_ref().is_none_or(|it| it == text.as_bytes()));
+    let mut edit = None;
+    if let Some(text) = generated {
+        *text = with_ports(text, &config, request);
+        config = Config::parse(text, &origin, &mut files)?;
+        edit = Some(Edit::file(CONFIG, text.as_str(), 0o644)).filter(Edit::is_needed);
+    }
+    if edit.is_none() {
+        operation.say(format_args!("keeping {CONFIG}"));
+    }
+    Ok(PreparedConfig { config, files, edit, old_addresses, old_admin })
+}
+
+/// A new config, without the parts that [`with_ports`] adds. `manifests` is the folder of static pods.
+fn generate(request: &InstallRequest, manifests: Option<&Path>) -> String {
     let source = request.source.map_or("auto".to_owned(), |address| format!("\"{address}\""));
     let settings = manifests.and_then(etcd_manifest_in).unwrap_or_else(|| "auto".to_owned());
     let (vips, mode) = (quoted(&request.vips), name(request.mode.unwrap_or_default()));
@@ -40,8 +92,8 @@ admin:
 }
 
 /// A generated config with `--admin` and `--listen` applied. Those two sections come last in it,
-/// and the first release's too. `config` is what `text` loads as.
-pub(super) fn with_ports(text: &str, config: &Config, request: &InstallRequest) -> String {
+/// also if the first release generated it. `config` is what `text` loads as.
+fn with_ports(text: &str, config: &Config, request: &InstallRequest) -> String {
     let (head, tail) = text.split_once("\nadmin:").unwrap_or((text, ""));
     let old_listeners = tail.find("listeners:").map_or("", |at| &tail[at..]);
     // haproxy on the other masters must reach the health check.
@@ -55,8 +107,8 @@ pub(super) fn with_ports(text: &str, config: &Config, request: &InstallRequest) 
     format!("{head}\nadmin:\n{admin}{}", listeners.as_deref().unwrap_or(old_listeners))
 }
 
-/// The flags that a config does not bear out. Ignoring them would mislead.
-pub(super) fn contradictions(request: &InstallRequest, config: &Config) -> Option<Refusal> {
+/// The flags that the config disagrees with. To ignore them would mislead the operator.
+pub(super) fn contradictions(request: &InstallRequest, config: &Config) -> Option<PreflightError> {
     let mut flags = Vec::new();
     if let Some(mode) = request.mode.filter(|mode| config.outbound_in(*mode).is_none()) {
         flags.push(format!("--mode {}", name(mode)));
@@ -75,7 +127,7 @@ pub(super) fn contradictions(request: &InstallRequest, config: &Config) -> Optio
     {
         flags.push(format!("--listen {} or its networks", wanted.listen));
     }
-    (!flags.is_empty()).then_some(Refusal::KeptConfigDisagrees(flags))
+    (!flags.is_empty()).then_some(PreflightError::KeptConfigDisagrees(flags))
 }
 
 /// The listener that does what `--listen` asks.

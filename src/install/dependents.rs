@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use socket2::{Domain, Socket, Type};
 
-use super::error::Refusal;
+use super::error::PreflightError;
 use crate::config::{Config, Mode, Origin};
 use crate::etcd::settings::Variables;
 use crate::etcd::{Process, ProxyVariables, Settings, Url};
@@ -35,7 +35,7 @@ impl Dependents {
     }
 
     /// The ways in which etcd would be cut off from its peers.
-    pub(super) fn refusals(&self) -> Vec<Refusal> {
+    pub(super) fn refusals(&self) -> Vec<PreflightError> {
         let installed = self.config.as_ref().filter(|_| self.is_installed_config);
         let settings = self.config.as_ref().map(|config| &config.etcd.settings);
         let uses_tunnel = |environment: &Variables| {
@@ -48,9 +48,9 @@ impl Dependents {
         let mut running = Process::running("etcd").filter_map(|(process, _)| process.environment());
         let mut refusals = Vec::new();
         if settings.is_some_and(|settings| uses_tunnel(&settings.environment)) {
-            refusals.push(Refusal::TunnelInSettings);
+            refusals.push(PreflightError::TunnelInSettings);
         } else if running.any(|environment| uses_tunnel(&environment)) {
-            refusals.push(Refusal::TunnelInUse);
+            refusals.push(PreflightError::TunnelInUse);
         }
         let is_fronted = match installed {
             Some(config) => {
@@ -58,7 +58,7 @@ impl Dependents {
             }
             None => settings.is_some_and(is_off_its_peer_address),
         };
-        refusals.extend(is_fronted.then_some(Refusal::BehindPeersListener));
+        refusals.extend(is_fronted.then_some(PreflightError::BehindPeersListener));
         refusals
     }
 

@@ -10,19 +10,19 @@ use super::error::{InstallError, cannot};
 /// A file or a link, as it is to be.
 pub(super) struct Edit {
     pub(super) path: PathBuf,
-    kind: Kind,
+    content: Content,
 }
 
-enum Kind {
+enum Content {
     File { contents: Vec<u8>, mode: u32, group: u32 },
     Link(PathBuf),
 }
 
-/// What was done, in order.
+/// The changes made so far, in order, with what is needed to undo each.
 #[derive(Default)]
-pub(super) struct Journal(Vec<Done>);
+pub(super) struct UndoLog(Vec<AppliedChange>);
 
-enum Done {
+enum AppliedChange {
     MadeFolder(PathBuf),
     Created(PathBuf),
     Replaced(Edit),
@@ -30,30 +30,33 @@ enum Done {
 
 impl Edit {
     pub(super) fn file(path: impl Into<PathBuf>, contents: impl Into<Vec<u8>>, mode: u32) -> Self {
-        Self { path: path.into(), kind: Kind::File { contents: contents.into(), mode, group: 0 } }
+        Self {
+            path: path.into(),
+            content: Content::File { contents: contents.into(), mode, group: 0 },
+        }
     }
 
     /// A file that only root and this group can read.
     pub(super) fn for_group(path: PathBuf, contents: impl Into<Vec<u8>>, group: u32) -> Self {
-        Self { path, kind: Kind::File { contents: contents.into(), mode: 0o640, group } }
+        Self { path, content: Content::File { contents: contents.into(), mode: 0o640, group } }
     }
 
     pub(super) fn link(path: PathBuf, target: PathBuf) -> Self {
-        Self { path, kind: Kind::Link(target) }
+        Self { path, content: Content::Link(target) }
     }
 
     /// Empty for a link.
     pub(super) fn contents(&self) -> &[u8] {
-        match &self.kind {
-            Kind::File { contents, .. } => contents,
-            Kind::Link(_) => &[],
+        match &self.content {
+            Content::File { contents, .. } => contents,
+            Content::Link(_) => &[],
         }
     }
 
     pub(super) fn is_needed(&self) -> bool {
-        match &self.kind {
-            Kind::File { contents, .. } => !fs::read(&self.path).is_ok_and(|it| it == *contents),
-            Kind::Link(target) => self
+        match &self.content {
+            Content::File { contents, .. } => !fs::read(&self.path).is_ok_and(|it| it == *contents),
+            Content::Link(target) => self
                 .path
                 .canonicalize()
                 .ok()
@@ -61,22 +64,22 @@ impl Edit {
         }
     }
 
-    /// With no way back.
+    /// Applies it without keeping what would undo it.
     pub(super) fn apply(&self) -> Result<(), InstallError> {
-        Journal::default().apply(self)
+        UndoLog::default().apply(self)
     }
 
     /// What is at `path` now.
     fn present(path: &Path) -> io::Result<Option<Self>> {
-        let kind = match path.symlink_metadata() {
+        let content = match path.symlink_metadata() {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             Err(error) => return Err(error),
-            Ok(meta) if meta.is_symlink() => Kind::Link(path.read_link()?),
+            Ok(meta) if meta.is_symlink() => Content::Link(path.read_link()?),
             Ok(meta) => {
-                Kind::File { contents: fs::read(path)?, mode: meta.mode(), group: meta.gid() }
+                Content::File { contents: fs::read(path)?, mode: meta.mode(), group: meta.gid() }
             }
         };
-        Ok(Some(Self { path: path.to_owned(), kind }))
+        Ok(Some(Self { path: path.to_owned(), content }))
     }
 
     fn write(&self) -> Result<(), InstallError> {
@@ -85,11 +88,11 @@ impl Edit {
         let folder = self.path.parent().unwrap_or(Path::new("/"));
         let mut drafts = tempfile::Builder::new();
         drafts.prefix(".sourcepin");
-        let attempt = || match &self.kind {
-            Kind::Link(target) => {
+        let attempt = || match &self.content {
+            Content::Link(target) => {
                 Ok(drafts.make_in(folder, |draft| symlink(target, draft))?.persist(&self.path)?)
             }
-            Kind::File { contents, mode, group } => {
+            Content::File { contents, mode, group } => {
                 let mut draft = drafts.tempfile_in(folder)?;
                 draft.write_all(contents)?;
                 fchown(&draft, None, Some(*group))?;
@@ -100,13 +103,13 @@ impl Edit {
             }
         };
         attempt().map_err(cannot(format!("write {}", self.path.display())))?;
-        // Not every file system can, and the file is in place either way.
+        // Not every file system can sync a folder, and the file is in place either way.
         let _ = File::open(folder).and_then(|folder| folder.sync_all());
         Ok(())
     }
 }
 
-impl Journal {
+impl UndoLog {
     pub(super) fn apply(&mut self, edit: &Edit) -> Result<(), InstallError> {
         let missing: Vec<&Path> =
             edit.path.ancestors().skip(1).take_while(|folder| !folder.exists()).collect();
@@ -115,12 +118,14 @@ impl Journal {
                 // The pod must get in, whatever the umask.
                 .and_then(|()| fs::set_permissions(folder, Permissions::from_mode(0o755)))
                 .map_err(cannot(format!("make {}", folder.display())))?;
-            self.0.push(Done::MadeFolder(folder.to_owned()));
+            self.0.push(AppliedChange::MadeFolder(folder.to_owned()));
         }
         let old =
             Edit::present(&edit.path).map_err(cannot(format!("read {}", edit.path.display())))?;
         edit.write()?;
-        self.0.push(old.map_or_else(|| Done::Created(edit.path.clone()), Done::Replaced));
+        self.0.push(
+            old.map_or_else(|| AppliedChange::Created(edit.path.clone()), AppliedChange::Replaced),
+        );
         Ok(())
     }
 
@@ -128,9 +133,9 @@ impl Journal {
     pub(super) fn undo(self) -> Result<(), InstallError> {
         let undo = |done| match done {
             // It stays if someone else has put a file there since.
-            Done::MadeFolder(path) => fs::remove_dir(path).or(Ok(())),
-            Done::Created(path) => remove(&path),
-            Done::Replaced(old) => old.write(),
+            AppliedChange::MadeFolder(path) => fs::remove_dir(path).or(Ok(())),
+            AppliedChange::Created(path) => remove(&path),
+            AppliedChange::Replaced(old) => old.write(),
         };
         let outcomes: Vec<_> = self.0.into_iter().rev().map(undo).collect();
         outcomes.into_iter().collect()

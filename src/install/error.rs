@@ -28,7 +28,7 @@ pub(crate) enum InstallError {
     Io { what: String, cause: io::Error },
     /// Every fault that the checks found. Nothing was changed.
     #[error("{}", list(.0))]
-    Refused(Vec<Refusal>),
+    Refused(Vec<PreflightError>),
     #[error("{what} is not ready after {after}: {why}")]
     NotReady { what: &'static str, after: humantime::Duration, why: String },
     #[error(
@@ -44,9 +44,9 @@ pub(crate) enum InstallError {
     RollbackFailed { cause: Box<Self>, second: Box<Self> },
 }
 
-/// A reason not to begin.
+/// A fault that is found before anything is changed.
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Refusal {
+pub(crate) enum PreflightError {
     #[error("this needs root, also with --dry-run")]
     NotRoot,
     #[error("another install or uninstall is running")]
@@ -131,8 +131,8 @@ pub(crate) enum CommandError {
     Failed { program: String, said: String },
 }
 
-impl From<Refusal> for InstallError {
-    fn from(refusal: Refusal) -> Self {
+impl From<PreflightError> for InstallError {
+    fn from(refusal: PreflightError) -> Self {
         Self::Refused(vec![refusal])
     }
 }

@@ -22,7 +22,7 @@ const OTHER_FAULTS_LIMIT: Duration = Duration::from_secs(3);
 const UNPINNABLE: &str = "the kernel dials the member ";
 
 /// How to recognise the sourcepin that was asked for.
-pub(super) struct Expected<'a> {
+pub(super) struct ReadinessCheck<'a> {
     pub(super) method: &'a Method,
     pub(super) admin: SocketAddr,
     pub(super) listeners: &'a [SocketAddr],
@@ -32,24 +32,24 @@ pub(super) struct Expected<'a> {
 
 /// No more of `/status` than is needed, since the process may be of another version.
 #[derive(Deserialize)]
-struct Status {
+struct ReportedStatus {
     reasons: Vec<String>,
     reload_error: Option<String>,
-    outbound: Option<Outbound>,
-    listeners: Vec<Listener>,
+    outbound: Option<ReportedOutbound>,
+    listeners: Vec<ReportedListener>,
     /// Dials that are pinned, and that a NAT rule then rewrites.
     #[serde(default)]
     nat: Vec<IgnoredAny>,
 }
 
 #[derive(Deserialize)]
-struct Outbound {
+struct ReportedOutbound {
     holds: bool,
     detail: String,
 }
 
 #[derive(Deserialize)]
-struct Listener {
+struct ReportedListener {
     listen: SocketAddr,
 }
 
@@ -69,9 +69,9 @@ pub(super) enum Unready {
     NotPinned(String),
 }
 
-impl Expected<'_> {
-    /// Waits until the config is in use and the pin holds. Returns the faults that remain, which
-    /// are not the pin's: taking the pin away again would not cure them.
+impl ReadinessCheck<'_> {
+    /// Waits until the config is in use and the pin holds. Returns any other faults that the
+    /// process reports. A rollback would not cure those.
     pub(super) async fn wait(&self, limit: Duration) -> Result<Vec<String>, InstallError> {
         let (start, mut pinned_at) = (Instant::now(), None);
         loop {
@@ -103,7 +103,7 @@ impl Expected<'_> {
         let status = status.map_err(|error| Unready::Admin(self.admin, error))?;
         let serves =
             |at: &SocketAddr| status.listeners.iter().any(|listener| listener.listen == *at);
-        let is_the_pins_fault = |outbound: &Outbound| {
+        let is_the_pins_fault = |outbound: &ReportedOutbound| {
             !outbound.holds && status.nat.is_empty() && !outbound.detail.starts_with(UNPINNABLE)
         };
         if let Some(why) = status.reload_error {
@@ -118,7 +118,7 @@ impl Expected<'_> {
     }
 }
 
-async fn status(admin: SocketAddr) -> Result<Status, HttpError> {
+async fn status(admin: SocketAddr) -> Result<ReportedStatus, HttpError> {
     #[expect(clippy::disallowed_methods, reason = "this goes to sourcepin, not to etcd")]
     let stream = TcpStream::connect(admin).await;
     let stream = stream.map_err(|error| HttpError::Transport(error.to_string()))?;

@@ -16,10 +16,13 @@ use crate::files::MAX_FILE;
 /// The name in the released archive.
 pub(crate) const DEFAULT_IMAGE: &str = concat!("localhost/sourcepin:", env!("CARGO_PKG_VERSION"));
 
+/// While an install runs, this names the image whose own name the new one took.
+const REPLACED_IMAGE: &str = "localhost/sourcepin:replaced";
+
 pub(super) struct ImageStore(pub(super) Containerd);
 
 /// One name of an image. containerd gives each image further names, such as `sha256:ID`.
-struct Entry {
+struct ImageName {
     name: String,
     digest: String,
 }
@@ -34,6 +37,25 @@ impl ImageStore {
         // From containerd 1.7, this keeps kubelet from collecting an image that it could not pull.
         self.ctr(["label", name, "io.cri-containerd.pinned=pinned"])?;
         if self.has(name)? { Ok(()) } else { Err(ImageError::LoadedAsOther(name.to_owned())) }
+    }
+
+    /// Keeps the image of this name, so that a [`Self::load`] of another under it can be undone.
+    pub(super) fn back_up(&self, name: &str) -> Result<(), ImageError> {
+        self.discard_backup()?;
+        self.ctr(["tag", name, REPLACED_IMAGE]).map(drop)
+    }
+
+    /// Gives the name back to the image of [`Self::back_up`], if there is one.
+    pub(super) fn restore(&self, name: &str) -> Result<(), ImageError> {
+        if self.has(REPLACED_IMAGE)? {
+            self.remove(name)?;
+            self.ctr(["tag", REPLACED_IMAGE, name])?;
+        }
+        self.discard_backup()
+    }
+
+    pub(super) fn discard_backup(&self) -> Result<(), ImageError> {
+        self.remove(REPLACED_IMAGE)
     }
 
     /// Whether the name refers to what this archive holds.
@@ -55,10 +77,10 @@ impl ImageStore {
         self.ctr(["remove", "--sync", name].into_iter().chain(names)).map(drop)
     }
 
-    fn entries(&self) -> Result<Vec<Entry>, ImageError> {
+    fn entries(&self) -> Result<Vec<ImageName>, ImageError> {
         let entry = |row: &str| {
             let mut columns = row.split_whitespace().map(str::to_owned);
-            Some(Entry { name: columns.next()?, digest: columns.nth(1)? })
+            Some(ImageName { name: columns.next()?, digest: columns.nth(1)? })
         };
         Ok(self.ctr(["list"])?.lines().skip(1).filter_map(entry).collect())
     }

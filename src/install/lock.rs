@@ -5,18 +5,18 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use super::error::{InstallError, Refusal, cannot};
+use super::error::{InstallError, PreflightError, cannot};
 
 const LOCK: &str = "/run/sourcepin-install.lock";
 /// Long enough for a refresh to end.
-const PATIENCE: Duration = Duration::from_secs(15);
+const WAIT_LIMIT: Duration = Duration::from_secs(15);
 
 /// Others are kept out until the result is dropped.
 pub(super) fn take() -> Result<File, InstallError> {
     let (file, start) = (open()?, Instant::now());
     while file.try_lock().is_err() {
-        if start.elapsed() > PATIENCE {
-            return Err(Refusal::Busy.into());
+        if start.elapsed() > WAIT_LIMIT {
+            return Err(PreflightError::Busy.into());
         }
         sleep(Duration::from_millis(100));
     }
@@ -32,7 +32,7 @@ pub(super) fn wait_for() -> Result<File, InstallError> {
 
 fn open() -> Result<File, InstallError> {
     if !nix::unistd::geteuid().is_root() {
-        return Err(Refusal::NotRoot.into());
+        return Err(PreflightError::NotRoot.into());
     }
     let opened = File::options().append(true).create(true).mode(0o600).open(LOCK);
     opened.map_err(cannot(format!("open {LOCK}")))

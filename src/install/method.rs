@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use super::error::Refusal;
+use super::error::PreflightError;
 use super::image::ImageStore;
-use super::request::Job;
+use super::request::Operation;
 use crate::distribution::{Containerd, Distribution, InstallMethod};
 use crate::etcd::Process;
 use crate::protection::paths::MANIFEST_NAME;
@@ -16,34 +16,36 @@ pub(super) enum Method {
 }
 
 impl Method {
-    /// The way in which it is installed already; else the flags' way; else the distribution's.
+    /// An existing installation decides, then the flags, and then the distribution.
     pub(super) fn choose(
-        job: &Job,
+        operation: &Operation,
         wants_systemd: bool,
         receipt: &Receipt,
-    ) -> Result<Self, Refusal> {
-        let manifests = manifests_folder(job, receipt);
+    ) -> Result<Self, PreflightError> {
+        let manifests = manifests_folder(operation, receipt);
         let has_pod = receipt.manifest.is_some() || manifests.join(MANIFEST_NAME).exists();
         let has_service = units::is_enabled(units::SERVICE);
         if has_pod && wants_systemd {
-            return Err(Refusal::OtherMethod("a static pod"));
-        } else if has_service && !has_pod && job.manifests.is_some() {
-            return Err(Refusal::OtherMethod("a systemd service"));
+            return Err(PreflightError::OtherMethod("a static pod"));
+        } else if has_service && !has_pod && operation.manifests.is_some() {
+            return Err(PreflightError::OtherMethod("a systemd service"));
         }
         let distribution = Distribution::detect().unwrap_or(Distribution::Standalone);
         let is_pod = match distribution.layout().install {
-            _ if has_pod || job.manifests.is_some() => true,
+            _ if has_pod || operation.manifests.is_some() => true,
             _ if has_service || wants_systemd => false,
             InstallMethod::StaticPod(_) => true,
             InstallMethod::Systemd => false,
-            InstallMethod::Managed(way) => return Err(Refusal::Managed { distribution, way }),
+            InstallMethod::Managed(way) => {
+                return Err(PreflightError::Managed { distribution, way });
+            }
         };
         if !is_pod {
-            units::systemd_is_running().then_some(Self::Systemd).ok_or(Refusal::NoSystemd)
+            units::systemd_is_running().then_some(Self::Systemd).ok_or(PreflightError::NoSystemd)
         } else if manifests.is_dir() {
             Ok(Self::StaticPod { manifests })
         } else {
-            Err(Refusal::NoManifestsFolder(manifests))
+            Err(PreflightError::NoManifestsFolder(manifests))
         }
     }
 
@@ -69,8 +71,8 @@ impl Method {
 }
 
 /// `--manifests`, else where an earlier install put the pod, else the distribution's folder.
-pub(super) fn manifests_folder(job: &Job, receipt: &Receipt) -> PathBuf {
-    job.manifests.clone().unwrap_or_else(|| receipt.manifests_folder())
+pub(super) fn manifests_folder(operation: &Operation, receipt: &Receipt) -> PathBuf {
+    operation.manifests.clone().unwrap_or_else(|| receipt.manifests_folder())
 }
 
 /// The containerd that runs this node's static pods.

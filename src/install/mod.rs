@@ -25,5 +25,7 @@ pub(crate) use apply::install;
 pub(crate) use error::InstallError;
 pub(crate) use image::DEFAULT_IMAGE;
 pub(crate) use refresh::refresh;
-pub(crate) use request::{ImageSource, InstallRequest, Job, ListenerRequest, UninstallRequest};
+pub(crate) use request::{
+    ImageSource, InstallRequest, ListenerRequest, Operation, UninstallRequest,
+};
 pub(crate) use uninstall::uninstall;

@@ -4,18 +4,18 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
+use super::config::PreparedConfig;
 use super::edit::{Edit, read};
-use super::error::{InstallError, Refusal, cannot};
-use super::health::Expected;
+use super::error::{InstallError, PreflightError, cannot};
+use super::health::ReadinessCheck;
 use super::method::Method;
 use super::preflight::{self, ImagePlan};
 use super::refresh::{PodView, watched_folders};
-use super::request::{ImageSource, InstallRequest, Job};
+use super::request::{ImageSource, InstallRequest, Operation};
 use super::systemd::{self, HostFiles};
 use super::{config, dependents, haproxy, manifest};
-use crate::config::{Config, Mode, Origin};
+use crate::config::{Config, Mode};
 use crate::etcd::Process;
-use crate::files::Files;
 use crate::node::{Netlink, Pins};
 use crate::protection::paths::{CONFIG, RECEIPT, STATE, UNITS};
 use crate::protection::{Receipt, units};
@@ -24,7 +24,7 @@ use crate::route::Installed;
 /// Outside kubelet's folder, where it would be run.
 pub(super) const EDITED_MANIFEST: &str = "/etc/sourcepin/manifest.edited.yaml";
 
-pub(super) struct Plan {
+pub(super) struct InstallPlan {
     pub(super) method: Method,
     pub(super) config: Config,
     pub(super) admin: SocketAddr,
@@ -37,13 +37,13 @@ pub(super) struct Plan {
     pub(super) starts: Vec<&'static str>,
     /// The running sourcepin, if a new one will take its place.
     pub(super) replaces: Option<Process>,
-    pub(super) before: Before,
+    pub(super) before: PriorState,
     /// What is left for the operator to do.
     pub(super) advice: Vec<String>,
 }
 
 /// What the node had, and so what a rollback returns to.
-pub(super) struct Before {
+pub(super) struct PriorState {
     /// There was a manifest, or a running service.
     pub(super) installed: bool,
     pub(super) process: bool,
@@ -54,40 +54,36 @@ pub(super) struct Before {
     pub(super) active_units: Vec<&'static str>,
 }
 
-/// The config as it will be, with the files that it reads.
-struct Loaded {
-    config: Config,
-    files: Files,
-    edit: Option<Edit>,
-    /// The addresses in the config as it was.
-    old_addresses: Vec<SocketAddr>,
-    old_admin: Option<SocketAddr>,
-}
-
-impl Plan {
-    pub(super) async fn make(job: &Job, request: &InstallRequest) -> Result<Self, InstallError> {
+impl InstallPlan {
+    pub(super) async fn make(
+        operation: &Operation,
+        request: &InstallRequest,
+    ) -> Result<Self, InstallError> {
         let mut receipt = Receipt::load()?;
-        let method = Method::choose(job, request.systemd, &receipt)?;
-        job.say(match &method {
+        let method = Method::choose(operation, request.systemd, &receipt)?;
+        operation.say(match &method {
             Method::StaticPod { manifests } => {
                 format!("installing as a static pod in {}", manifests.display())
             }
             Method::Systemd => "installing as a systemd service".to_owned(),
         });
-        let Loaded { config, mut files, edit, old_addresses, old_admin } =
-            load_config(job, request, &method, &mut receipt)?;
-        config.warnings.iter().for_each(|warning| job.warn(warning));
+        let PreparedConfig { config, mut files, edit, old_addresses, old_admin } =
+            config::prepare(operation, request, &method, &mut receipt)?;
+        config.warnings.iter().for_each(|warning| operation.warn(warning));
         let netlink = Netlink::connect().map_err(cannot("open a netlink socket"))?;
         let process = method.process();
 
         let mut refusals = Vec::from_iter(config::contradictions(request, &config));
         refusals.extend(preflight::etcd_files(&config, &method));
-        let pins = check_address(job, &config, &netlink).await.map_err(|it| refusals.push(it));
+        let pins =
+            check_address(operation, &config, &netlink).await.map_err(|it| refusals.push(it));
         let held = if process.is_some() { &old_addresses[..] } else { &[] };
         refusals.extend(preflight::ports(&config, &method, held));
         let listener = request.listener.as_ref().and_then(|it| config::listener_for(it, &config));
         refusals.extend(
-            listener.filter(|it| it.claimed_by.is_some()).map(|it| Refusal::EtcdsPort(it.listen)),
+            listener
+                .filter(|it| it.claimed_by.is_some())
+                .map(|it| PreflightError::EtcdsPort(it.listen)),
         );
         let admin = preflight::admin(&config).map_err(|it| refusals.push(it));
         let (mut view, mut image, mut mounts, mut watched) = Default::default();
@@ -97,11 +93,11 @@ impl Plan {
             refusals.extend(preflight::pod_access(&files, &planned.copies));
             mounts = preflight::mounts(&planned.copies, &mut refusals);
             image = preflight::image(request)
-                .map_err(|it| refusals.push(Refusal::Image(it)))
+                .map_err(|it| refusals.push(PreflightError::Image(it)))
                 .unwrap_or_default();
             (view, watched) = (Some(planned), watched_folders(&files, manifests));
         } else if !matches!(request.image_source, ImageSource::Loaded) {
-            job.say("a service needs no image, so none is loaded");
+            operation.say("a service needs no image, so none is loaded");
         }
         let (Ok(pins), Ok(admin), true) = (pins, admin, refusals.is_empty()) else {
             return Err(InstallError::Refused(refusals));
@@ -112,25 +108,25 @@ impl Plan {
             advice.push("for haproxy.cfg, once every master has the listener:".to_owned());
             advice.extend(haproxy::backend(&config, listener, pins));
         }
-        let before = Before::observe(&method, old_admin, &netlink).await;
+        let before = PriorState::observe(&method, old_admin, &netlink).await;
         let (edits, starts, replaces) = (Vec::from_iter(edit), Vec::new(), None);
         let mut plan =
             Self { method, config, admin, image, view, edits, starts, replaces, before, advice };
-        plan.add_host_files(job, &watched, process.as_ref(), &mut receipt)?;
-        let manifest = plan.manifest_edit(job, request, &mounts, &mut receipt)?;
+        plan.add_host_files(operation, &watched, process.as_ref(), &mut receipt)?;
+        let manifest = plan.manifest_edit(operation, request, &mounts, &mut receipt)?;
         let receipt = format!("{}\n", serde_json::to_string_pretty(&receipt).unwrap_or_default());
         // The receipt goes first, so that `uninstall` knows of whatever an install got to.
         plan.edits.insert(0, Edit::file(RECEIPT, receipt, 0o600));
         plan.edits.extend(manifest);
         plan.edits.retain(Edit::is_needed);
         if plan.image.archive.is_some() && plan.before.process && plan.replaces.is_none() {
-            job.warn(
+            operation.warn(
                 "the image has the old one's name, so the pod runs the old one until it restarts",
             );
         }
         let relays = plan.mode() == Some(Mode::Tunnel) || !plan.config.listeners.is_empty();
         if plan.replaces.is_some() && relays {
-            job.warn(format_args!(
+            operation.warn(format_args!(
                 "what {} relays is cut while it is replaced",
                 plan.method.noun()
             ));
@@ -153,38 +149,38 @@ impl Plan {
             && self.view.as_ref().is_none_or(PodView::is_current)
     }
 
-    pub(super) fn show(&self, job: &Job) {
+    pub(super) fn show(&self, operation: &Operation) {
         if let Some(archive) = &self.image.archive {
-            job.say(format_args!("would load {}", archive.display()));
+            operation.say(format_args!("would load {}", archive.display()));
         }
         for edit in self.view.iter().flat_map(|view| &view.writes).chain(&self.edits) {
-            job.say(format_args!("would write {}", edit.path.display()));
+            operation.say(format_args!("would write {}", edit.path.display()));
             if edit.path == Path::new(CONFIG) || Some(&edit.path) == self.method.manifest().as_ref()
             {
                 let text = String::from_utf8_lossy(edit.contents());
-                text.lines().for_each(|line| job.say(format_args!("    {line}")));
+                text.lines().for_each(|line| operation.say(format_args!("    {line}")));
             }
         }
         for path in self.view.iter().flat_map(|view| &view.removals) {
-            job.say(format_args!("would remove {}", path.display()));
+            operation.say(format_args!("would remove {}", path.display()));
         }
-        self.starts.iter().for_each(|unit| job.say(format_args!("would start {unit}")));
-        self.advice.iter().for_each(|line| job.say(line));
-        job.say("every check passed; nothing was changed");
+        self.starts.iter().for_each(|unit| operation.say(format_args!("would start {unit}")));
+        self.advice.iter().for_each(|line| operation.say(line));
+        operation.say("every check passed; nothing was changed");
     }
 
     /// The program and the units, and which units must then be started.
     fn add_host_files(
         &mut self,
-        job: &Job,
+        operation: &Operation,
         watched: &BTreeSet<PathBuf>,
         process: Option<&Process>,
         receipt: &mut Receipt,
     ) -> Result<(), InstallError> {
         if !units::systemd_is_running() {
-            job.warn(
-                "systemd is not running, so have your init system run `sourcepin pin` before kubelet, \
-                 and `sourcepin refresh` every few minutes",
+            operation.warn(
+                "systemd is not running, so have your init system run `sourcepin pin --config FILE` \
+                 before kubelet, and `sourcepin refresh` every few minutes",
             );
             return Ok(());
         }
@@ -212,7 +208,7 @@ impl Plan {
 
     fn manifest_edit(
         &mut self,
-        job: &Job,
+        operation: &Operation,
         request: &InstallRequest,
         mounts: &BTreeSet<PathBuf>,
         receipt: &mut Receipt,
@@ -224,7 +220,7 @@ impl Plan {
                 self.replaces = self.method.process();
             }
             if !receipt.manifest.iter().chain([&new]).any(|ours| ours.as_bytes() == old) {
-                job.say(format_args!(
+                operation.say(format_args!(
                     "the manifest was edited; that version goes to {EDITED_MANIFEST}"
                 ));
                 self.edits.push(Edit::file(EDITED_MANIFEST, old, 0o600));
@@ -237,11 +233,11 @@ impl Plan {
     }
 }
 
-impl Before {
+impl PriorState {
     async fn observe(method: &Method, admin: Option<SocketAddr>, netlink: &Netlink) -> Self {
         let mut pinning = None;
         if let Some(admin) = admin {
-            let expected = Expected { method, admin, listeners: &[], replaces: None };
+            let expected = ReadinessCheck { method, admin, listeners: &[], replaces: None };
             pinning = expected.check().await.is_ok().then_some(admin);
         }
         let all = units::ALL.into_iter().filter(|_| units::systemd_is_running());
@@ -259,46 +255,15 @@ impl Before {
     }
 }
 
-/// An edited config is kept as it is. One that `install` wrote follows `--admin` and `--listen`.
-fn load_config(
-    job: &Job,
-    request: &InstallRequest,
-    method: &Method,
-    receipt: &mut Receipt,
-) -> Result<Loaded, InstallError> {
-    let (origin, mut files) = (Origin::File(CONFIG.into()), Files::default());
-    let exists = Path::new(CONFIG).symlink_metadata().is_ok();
-    let mut config = if exists {
-        Config::load(&origin, &mut files)?
-    } else {
-        let manifest = method.manifest();
-        let text = config::generate(request, manifest.as_deref().and_then(Path::parent));
-        Config::parse(receipt.config.insert(text), &origin, &mut files)?
-    };
-    let (old_addresses, old_admin) =
-        (preflight::listen_addresses(&config), preflight::admin(&config).ok());
-    let on_disk = read(Path::new(CONFIG))?;
-    let generated = receipt
-        .config
-        .as_mut()
-        .filter(|text| on_disk.as_ref().is_none_or(|it| it == text.as_bytes()));
-    let mut edit = None;
-    if let Some(text) = generated {
-        *text = config::with_ports(text, &config, request);
-        config = Config::parse(text, &origin, &mut files)?;
-        edit = Some(Edit::file(CONFIG, text.as_str(), 0o644)).filter(Edit::is_needed);
-    }
-    if edit.is_none() {
-        job.say(format_args!("keeping {CONFIG}"));
-    }
-    Ok(Loaded { config, files, edit, old_addresses, old_admin })
-}
-
-async fn check_address(job: &Job, config: &Config, netlink: &Netlink) -> Result<Pins, Refusal> {
+async fn check_address(
+    operation: &Operation,
+    config: &Config,
+    netlink: &Netlink,
+) -> Result<Pins, PreflightError> {
     let choice = preflight::address(config, netlink).await?;
     let unchecked = "; there is no peer certificate to check it against yet";
     let remark = if config.etcd.dial_cert.is_none() { unchecked } else { "" };
-    job.say(format_args!("the address to pin is {}: {}{remark}", choice.pins, choice.why));
+    operation.say(format_args!("the address to pin is {}: {}{remark}", choice.pins, choice.why));
     Ok(choice.pins)
 }
 

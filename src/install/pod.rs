@@ -17,7 +17,7 @@ const LATE_START: Duration = Duration::from_secs(3);
 /// one. The wait has an end because a stopped kubelet never removes the folder.
 const TEARDOWN: Duration = Duration::from_secs(20);
 
-/// A pod that still runs would put the route back.
+/// Waits until the pod has stopped. While it runs, it would put a removed route back.
 pub(super) async fn wait_gone(limit: Duration) -> Result<(), InstallError> {
     let start = Instant::now();
     loop {

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use socket2::{Domain, Socket, Type};
 
 use super::edit::read;
-use super::error::{ImageError, Refusal};
+use super::error::{ImageError, PreflightError};
 use super::manifest;
 use super::method::{Method, image_store};
 use super::request::{ImageSource, InstallRequest};
@@ -30,16 +30,23 @@ pub(super) struct ImagePlan {
     pub(super) is_new: bool,
 }
 
+impl ImagePlan {
+    /// The archive's image takes the name of another image.
+    pub(super) fn replaces_another(&self) -> bool {
+        self.archive.is_some() && !self.is_new
+    }
+}
+
 /// What will be pinned, if it is local and etcd's peers will accept it.
-pub(super) async fn address(config: &Config, netlink: &Netlink) -> Result<Choice, Refusal> {
-    let choice = route::choose_source(config, netlink).await.map_err(Refusal::Address)?;
-    route::certify(config, choice.pins).await.map_err(Refusal::Address)?;
+pub(super) async fn address(config: &Config, netlink: &Netlink) -> Result<Choice, PreflightError> {
+    let choice = route::choose_source(config, netlink).await.map_err(PreflightError::Address)?;
+    route::certify(config, choice.pins).await.map_err(PreflightError::Address)?;
     Ok(choice)
 }
 
 /// The pin is chosen by etcd's settings and checked against its peer certificate, so those must be
 /// sound if they are there. On a node that is about to join, they are yet to come.
-pub(super) fn etcd_files(config: &Config, method: &Method) -> Vec<Refusal> {
+pub(super) fn etcd_files(config: &Config, method: &Method) -> Vec<PreflightError> {
     let etcd = &config.etcd;
     let decides_the_pin =
         |path: &Path| [etcd.path.as_deref(), etcd.settings.peer.dial_cert()].contains(&Some(path));
@@ -54,16 +61,16 @@ pub(super) fn etcd_files(config: &Config, method: &Method) -> Vec<Refusal> {
             file.may_be_typo && !is_awaited(&file.path)
         }
     });
-    faults.map(|file| Refusal::EtcdFile(file.problem.to_string())).collect()
+    faults.map(|file| PreflightError::EtcdFile(file.problem.to_string())).collect()
 }
 
 /// Where `install` and kubelet's probes reach the admin port.
-pub(super) fn admin(config: &Config) -> Result<SocketAddr, Refusal> {
+pub(super) fn admin(config: &Config) -> Result<SocketAddr, PreflightError> {
     match config.admin {
         Some(at) if at.ip().is_loopback() => Ok(at),
         Some(at) if at.ip() == Ipv4Addr::UNSPECIFIED => Ok((Ipv4Addr::LOCALHOST, at.port()).into()),
         Some(at) if at.ip() == Ipv6Addr::UNSPECIFIED => Ok((Ipv6Addr::LOCALHOST, at.port()).into()),
-        _ => Err(Refusal::AdminOffLoopback),
+        _ => Err(PreflightError::AdminOffLoopback),
     }
 }
 
@@ -75,15 +82,15 @@ pub(super) fn listen_addresses(config: &Config) -> Vec<SocketAddr> {
 }
 
 /// `held` are the addresses that the running sourcepin has already.
-pub(super) fn ports(config: &Config, method: &Method, held: &[SocketAddr]) -> Vec<Refusal> {
+pub(super) fn ports(config: &Config, method: &Method, held: &[SocketAddr]) -> Vec<PreflightError> {
     let lowest = fs::read_to_string("/proc/sys/net/ipv4/ip_unprivileged_port_start");
     let lowest = lowest.ok().and_then(|text| text.trim().parse().ok()).unwrap_or(1024);
     let fault = |at: SocketAddr| {
         if method.is_pod() && at.port() < lowest {
-            return Some(Refusal::PrivilegedPort(at));
+            return Some(PreflightError::PrivilegedPort(at));
         }
         let is_held = held.iter().any(|own| own.port() == at.port());
-        (!is_held && is_taken(at)).then_some(Refusal::PortInUse { at })
+        (!is_held && is_taken(at)).then_some(PreflightError::PortInUse { at })
     };
     listen_addresses(config).into_iter().filter_map(fault).collect()
 }
@@ -98,7 +105,7 @@ fn is_taken(address: SocketAddr) -> bool {
 }
 
 /// kubelet runs every file in its folder, whatever the extension, unless the name begins with a dot.
-pub(super) fn stray_manifests(manifests: &Path) -> Vec<Refusal> {
+pub(super) fn stray_manifests(manifests: &Path) -> Vec<PreflightError> {
     let others = entries(manifests).filter(|entry| {
         !entry.file_name().as_encoded_bytes().starts_with(b".")
             && entry.file_name() != MANIFEST_NAME
@@ -106,10 +113,14 @@ pub(super) fn stray_manifests(manifests: &Path) -> Vec<Refusal> {
     let runs_sourcepin = |path: &PathBuf| {
         path.is_file() && read(path).ok().flatten().is_some_and(|it| manifest::runs_sourcepin(&it))
     };
-    others.map(|entry| entry.path()).filter(runs_sourcepin).map(Refusal::StrayManifest).collect()
+    others
+        .map(|entry| entry.path())
+        .filter(runs_sourcepin)
+        .map(PreflightError::StrayManifest)
+        .collect()
 }
 
-/// It is a fault if the runtime neither has the image nor will get it.
+/// Fails if the runtime does not have the image and will not be given it.
 pub(super) fn image(request: &InstallRequest) -> Result<ImagePlan, ImageError> {
     let (store, name) = (image_store(), &request.image);
     match &request.image_source {
@@ -126,13 +137,15 @@ pub(super) fn image(request: &InstallRequest) -> Result<ImagePlan, ImageError> {
 }
 
 /// The folders in whose place the pod needs copies, now or after a join.
-pub(super) fn mounts(copies: &Copies, refusals: &mut Vec<Refusal>) -> BTreeSet<PathBuf> {
+pub(super) fn mounts(copies: &Copies, refusals: &mut Vec<PreflightError>) -> BTreeSet<PathBuf> {
     let settings = Distribution::detect().and_then(Distribution::settings_file);
     let mut mounts = BTreeSet::from_iter(settings.and_then(|path| Copies::mount_for(&path)));
     for original in &copies.needed {
         match Copies::mount_for(original) {
             Some(mount) => drop(mounts.insert(mount)),
-            None if original.exists() => refusals.push(Refusal::Unmountable(original.clone())),
+            None if original.exists() => {
+                refusals.push(PreflightError::Unmountable(original.clone()))
+            }
             None => {}
         }
     }
@@ -144,18 +157,19 @@ pub(super) fn mounts(copies: &Copies, refusals: &mut Vec<Refusal>) -> BTreeSet<P
 
 /// The pod must be able to read each key that a listener needs, and each file that it reads in the
 /// config's folder. It must not be able to read a CA's key there.
-pub(super) fn pod_access(files: &Files, copies: &Copies) -> Vec<Refusal> {
+pub(super) fn pod_access(files: &Files, copies: &Copies) -> Vec<PreflightError> {
     let folder = Path::new(CONFIG_FOLDER);
     let in_place = files
         .paths()
         .filter_map(|path| path.canonicalize().ok())
         .filter(|it| it.starts_with(folder));
     let closed = in_place.filter(|path| !pod_can_read(folder, path));
-    let unreadable = closed.chain(copies.withheld.iter().cloned()).map(Refusal::PodCannotRead);
+    let unreadable =
+        closed.chain(copies.withheld.iter().cloned()).map(PreflightError::PodCannotRead);
     let exposed = files_below(folder)
         .into_iter()
         .filter(|path| is_ca_key(path) && !path.is_symlink() && pod_can_read(folder, path));
-    unreadable.chain(exposed.map(|path| Refusal::CaKeyExposed { path })).collect()
+    unreadable.chain(exposed.map(|path| PreflightError::CaKeyExposed { path })).collect()
 }
 
 /// As kubeadm, k3s, cfssl and kubespray name them.

@@ -9,8 +9,8 @@ use ipnet::IpNet;
 
 use crate::config::Mode;
 
-/// What `install` and `uninstall` are both told.
-pub(crate) struct Job {
+/// The options that `install` and `uninstall` share, and where they print their progress.
+pub(crate) struct Operation {
     /// kubelet's `staticPodPath`, if it was given.
     pub(crate) manifests: Option<PathBuf>,
     pub(crate) dry_run: bool,
@@ -57,7 +57,7 @@ pub(crate) struct UninstallRequest {
     pub(crate) force: bool,
 }
 
-impl Job {
+impl Operation {
     /// The last line of a run that changed nothing, and would not have. Scripts look for it.
     pub(super) const UNCHANGED: &str = "nothing had to change";
 

@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 
 use super::dependents::Dependents;
 use super::edit::{self, read};
-use super::error::{InstallError, Refusal, cannot};
+use super::error::{InstallError, PreflightError, cannot};
 use super::method::{image_store, manifests_folder};
 use super::plan::EDITED_MANIFEST;
-use super::request::{Job, UninstallRequest};
+use super::request::{Operation, UninstallRequest};
 use super::systemd::{self, systemctl};
 use super::{lock, pod, preflight};
 use crate::node::Netlink;
@@ -21,14 +21,17 @@ use crate::route::{self, Installed};
 
 /// Does each step, or in a dry run says that it would.
 struct Remover<'a> {
-    job: &'a Job,
+    operation: &'a Operation,
     found_something: bool,
 }
 
-pub(crate) async fn uninstall(job: &Job, request: &UninstallRequest) -> Result<(), InstallError> {
+pub(crate) async fn uninstall(
+    operation: &Operation,
+    request: &UninstallRequest,
+) -> Result<(), InstallError> {
     let _lock = lock::take()?;
     let receipt = Receipt::load()?;
-    let manifests = manifests_folder(job, &receipt);
+    let manifests = manifests_folder(operation, &receipt);
     let manifest = manifests.join(MANIFEST_NAME);
     let has_pod = manifest.exists() || pod_process().is_some();
     let has_systemd = units::systemd_is_running();
@@ -39,8 +42,13 @@ pub(crate) async fn uninstall(job: &Job, request: &UninstallRequest) -> Result<(
 
     let dependents = Dependents::find();
     let mut refusals = preflight::stray_manifests(&manifests);
-    refusals
-        .extend(job.manifests.clone().filter(|it| !it.is_dir()).map(Refusal::NoManifestsFolder));
+    refusals.extend(
+        operation
+            .manifests
+            .clone()
+            .filter(|it| !it.is_dir())
+            .map(PreflightError::NoManifestsFolder),
+    );
     if is_serving && !request.force {
         refusals.extend(dependents.refusals());
     }
@@ -50,24 +58,24 @@ pub(crate) async fn uninstall(job: &Job, request: &UninstallRequest) -> Result<(
     let netlink = Netlink::connect().map_err(cannot("open a netlink socket"))?;
     let has_route = Installed::read(&netlink).await != Installed::default();
     if is_serving || has_route {
-        dependents.warnings().await.iter().for_each(|warning| job.warn(warning));
+        dependents.warnings().await.iter().for_each(|warning| operation.warn(warning));
     }
 
-    let mut remover = Remover { job, found_something: false };
+    let mut remover = Remover { operation, found_something: false };
     remover.file(&manifest)?;
-    if has_pod && !job.dry_run {
-        job.say("waiting for the pod to stop");
-        pod::wait_gone(job.timeout).await?;
+    if has_pod && !operation.dry_run {
+        operation.say("waiting for the pod to stop");
+        pod::wait_gone(operation.timeout).await?;
     }
     remover.units(has_systemd, &active, &receipt)?;
-    let had_route = if job.dry_run { has_route } else { route::unpin().await? };
+    let had_route = if operation.dry_run { has_route } else { route::unpin().await? };
     if had_route {
         remover.report("the route");
     }
     remover.images(&receipt);
     remover.files(&receipt, request.purge)?;
     if !remover.found_something {
-        job.say(Job::UNCHANGED);
+        operation.say(Operation::UNCHANGED);
     }
     Ok(())
 }
@@ -84,7 +92,7 @@ impl Remover<'_> {
         let loaded: Vec<_> = loaded.collect();
         let stops = units::ALL.into_iter().filter(|it| loaded.contains(it) || active.contains(it));
         for unit in stops {
-            if !self.job.dry_run {
+            if !self.operation.dry_run {
                 // One that is starting, or waiting to restart, does not count as active.
                 systemctl("stop", &[unit])?;
                 // It fails for a unit that has not failed and so is no longer loaded.
@@ -92,8 +100,8 @@ impl Remover<'_> {
             }
             if active.contains(&unit) {
                 self.found_something = true;
-                let verb = if self.job.dry_run { "would stop" } else { "stopped" };
-                self.job.say(format_args!("{verb} {unit}"));
+                let verb = if self.operation.dry_run { "would stop" } else { "stopped" };
+                self.operation.say(format_args!("{verb} {unit}"));
             }
         }
         for unit in units::ALL {
@@ -102,7 +110,7 @@ impl Remover<'_> {
                 self.file(&Path::new(UNITS).join(unit))?;
             }
         }
-        if !loaded.is_empty() && !self.job.dry_run {
+        if !loaded.is_empty() && !self.operation.dry_run {
             systemctl("daemon-reload", &[])?;
         }
         Ok(())
@@ -110,10 +118,14 @@ impl Remover<'_> {
 
     /// The runtime may be gone by now, as after RKE2's own uninstall. An image does no harm.
     fn images(&mut self, receipt: &Receipt) {
+        if !receipt.images.is_empty() && !self.operation.dry_run {
+            // An install that was killed may have left it. The loop below reports a dead runtime.
+            let _ = image_store().discard_backup();
+        }
         for name in &receipt.images {
-            match if self.job.dry_run { Ok(()) } else { image_store().remove(name) } {
+            match if self.operation.dry_run { Ok(()) } else { image_store().remove(name) } {
                 Ok(()) => self.report(name),
-                Err(error) => self.job.warn(format_args!("the image {name} stays: {error}")),
+                Err(error) => self.operation.warn(format_args!("the image {name} stays: {error}")),
             }
         }
     }
@@ -128,7 +140,7 @@ impl Remover<'_> {
             if purge || read(&path)?.as_deref() == generated {
                 self.file(&path)?;
             } else {
-                self.job.say(format_args!(
+                self.operation.say(format_args!(
                     "keeping {}, which is yours; --purge removes it",
                     path.display()
                 ));
@@ -137,7 +149,7 @@ impl Remover<'_> {
         // Last, so that a second run can finish what a first could not.
         receipt.program.iter().try_for_each(|program| self.file(program))?;
         self.file(Path::new(RECEIPT))?;
-        if !self.job.dry_run {
+        if !self.operation.dry_run {
             // It stays if the operator keeps anything in it.
             let _ = fs::remove_dir(CONFIG_FOLDER);
         }
@@ -146,7 +158,7 @@ impl Remover<'_> {
 
     fn file(&mut self, path: &Path) -> Result<(), InstallError> {
         if path.symlink_metadata().is_ok() {
-            if !self.job.dry_run {
+            if !self.operation.dry_run {
                 edit::remove(path)?;
             }
             self.report(path.display());
@@ -156,7 +168,7 @@ impl Remover<'_> {
 
     fn report(&mut self, what: impl Display) {
         self.found_something = true;
-        let verb = if self.job.dry_run { "would remove" } else { "removed" };
-        self.job.say(format_args!("{verb} {what}"));
+        let verb = if self.operation.dry_run { "would remove" } else { "removed" };
+        self.operation.say(format_args!("{verb} {what}"));
     }
 }

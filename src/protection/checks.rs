@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::access::{grant_command, pod_can_read};
 use super::copies::Copies;
-use super::incomplete::{Incomplete, Kind};
+use super::incomplete::{Incomplete, IncompleteKind};
 use super::paths::{CONFIG, HOST_FACTS, LEGACY_COPIES, MANIFESTS, POD_PROGRAM, RECEIPT};
 use super::process::{pod_process, service_process};
 use super::receipt::Receipt;
@@ -41,6 +41,9 @@ pub(crate) fn on_node(route: RouteSeen) -> Vec<Incomplete> {
     let mut found = Vec::new();
     if !route.kept && pod_process().is_none() && service_process().is_none() {
         found.push(no_process(route, &receipt));
+    } else if receipt.units.contains_key(units::SERVICE) && !units::is_enabled(units::SERVICE) {
+        let detail = "sourcepin.service is disabled, so it will not run after a reboot";
+        found.push(Incomplete::new(IncompleteKind::NoBootUnit, detail, INSTALL));
     }
     let mut files = Files::default();
     let config = is_installed.then(|| Config::load(&Origin::File(CONFIG.into()), &mut files));
@@ -52,10 +55,10 @@ pub(crate) fn on_node(route: RouteSeen) -> Vec<Incomplete> {
         _ if !is_installed => {}
         _ if !nix::unistd::geteuid().is_root() => {
             let detail = "only root can check what the installed sourcepin is able to read";
-            found.push(Incomplete::new(Kind::Unchecked, detail, "run this with sudo"));
+            found.push(Incomplete::new(IncompleteKind::Unchecked, detail, "run this with sudo"));
         }
         None => found.push(Incomplete::new(
-            Kind::Unchecked,
+            IncompleteKind::Unchecked,
             format!("{CONFIG} does not load, so sourcepin could not start again"),
             format!("run `sudo sourcepin check --config {CONFIG}`"),
         )),
@@ -70,7 +73,7 @@ pub(crate) fn on_node(route: RouteSeen) -> Vec<Incomplete> {
 /// The part that a running sourcepin can see. It reads a few small files.
 pub(crate) fn seen_by_process(config: &Config) -> Vec<Incomplete> {
     let mut found: Vec<_> = unreadable_certificates(config).collect();
-    if std::env::args_os().next().is_some_and(|program| program == POD_PROGRAM) {
+    if is_the_installed_pod() {
         found.extend(read_report());
     } else if pins_by_route(config) {
         found.extend(boot_unit());
@@ -83,10 +86,23 @@ pub(crate) fn report_for_pod(config: Option<&Config>, copies: &Copies) -> Vec<In
     let mut found = pod_files(&Receipt::load().unwrap_or_default().manifest_path(), copies);
     if config.is_none() {
         // Its files are then not all known. The pod says itself that the config is refused.
-        found.retain(|it| it.kind != Kind::StaleCopy);
+        found.retain(|it| it.kind != IncompleteKind::StaleCopy);
     }
     found.extend(config.is_none_or(pins_by_route).then(boot_unit).flatten());
     found
+}
+
+/// A pod with a config of its own, as on Talos, has no copies that could go stale.
+fn is_the_installed_pod() -> bool {
+    let mut arguments = std::env::args_os();
+    arguments.next().is_some_and(|program| program == POD_PROGRAM)
+        && arguments.any(|argument| argument.to_string_lossy().ends_with(CONFIG))
+}
+
+/// `install` writes units only for systemd, so to repeat it would not help where there is none.
+fn fix_for_a_missing_unit(without_systemd: &'static str) -> &'static str {
+    let is_installed = Path::new(RECEIPT).exists();
+    if is_installed && !units::systemd_is_running() { without_systemd } else { INSTALL }
 }
 
 fn pins_by_route(config: &Config) -> bool {
@@ -109,12 +125,15 @@ fn no_process(route: RouteSeen, receipt: &Receipt) -> Incomplete {
     } else {
         INSTALL.to_owned()
     };
-    Incomplete::new(Kind::NoProcess, detail, fix)
+    Incomplete::new(IncompleteKind::NoProcess, detail, fix)
 }
 
 fn boot_unit() -> Option<Incomplete> {
     let detail = "nothing pins at boot, so after a reboot etcd may dial before it is pinned";
-    (!units::pins_at_boot()).then(|| Incomplete::new(Kind::NoBootUnit, detail, INSTALL))
+    let fix = fix_for_a_missing_unit(
+        "have the init system run `sourcepin pin --config FILE` before etcd",
+    );
+    (!units::pins_at_boot()).then(|| Incomplete::new(IncompleteKind::NoBootUnit, detail, fix))
 }
 
 /// The certificates that etcd's settings name, and that could not be loaded.
@@ -124,7 +143,7 @@ fn unreadable_certificates(config: &Config) -> impl Iterator<Item = Incomplete> 
     let unreadable = config.unreadable.iter().filter(move |it| named.contains(&Some(&it.path)));
     unreadable.map(|file| {
         Incomplete::new(
-            Kind::UnreadableCertificate,
+            IncompleteKind::UnreadableCertificate,
             format!("{}, so its addresses and its expiry are not checked", file.problem.message),
             format!("see that the file is there and whole, then {INSTALL}"),
         )
@@ -144,19 +163,19 @@ fn pod_files(manifest: &Path, copies: &Copies) -> Vec<Incomplete> {
     let actual = vips::find(manifest.parent(), &mut Files::default());
     if serde_json::from_slice::<Found>(&told).ok() != Some(actual) {
         let detail = "the pod's list of keepalived's and kube-vip's addresses is out of date";
-        found.push(Incomplete::new(Kind::StaleCopy, detail, REFRESH));
+        found.push(Incomplete::new(IncompleteKind::StaleCopy, detail, REFRESH));
     }
     for original in copies.contents.keys() {
         if !mounted.iter().any(|folder| Copies::path_of(original).starts_with(folder)) {
             let detail =
                 format!("the pod has no mount through which to see {}", original.display());
-            found.push(Incomplete::new(Kind::StaleCopy, detail, INSTALL));
+            found.push(Incomplete::new(IncompleteKind::StaleCopy, detail, INSTALL));
         }
     }
     for key in &copies.withheld {
         let detail = format!("a listener needs {}, and the pod may not read it", key.display());
         let fix = format!("run `{}`", grant_command(key));
-        found.push(Incomplete::new(Kind::UnreadableCertificate, detail, fix));
+        found.push(Incomplete::new(IncompleteKind::UnreadableCertificate, detail, fix));
     }
     found.extend((!units::refreshes()).then(no_refresh));
     found
@@ -173,19 +192,20 @@ fn legacy_pod_files(mounted: &[PathBuf], copies: &Copies) -> Vec<Incomplete> {
         let mut mounts = mounted.iter().filter(|folder| original.starts_with(folder));
         let detail = format!("the pod's user cannot read {}", original.display());
         (!mounts.any(|mount| pod_can_read(mount, original)))
-            .then(|| Incomplete::new(Kind::UnreadableCertificate, detail, INSTALL))
+            .then(|| Incomplete::new(IncompleteKind::UnreadableCertificate, detail, INSTALL))
     };
     copies.contents.keys().chain(&copies.withheld).filter_map(check).chain([no_refresh()]).collect()
 }
 
 fn stale(original: &Path, fix: &str) -> Incomplete {
     let detail = format!("the pod's copy of {} is out of date", original.display());
-    Incomplete::new(Kind::StaleCopy, detail, fix)
+    Incomplete::new(IncompleteKind::StaleCopy, detail, fix)
 }
 
 fn no_refresh() -> Incomplete {
     let detail = "nothing refreshes the pod's copies when etcd's settings or certificates change";
-    Incomplete::new(Kind::NoRefresh, detail, INSTALL)
+    let fix = fix_for_a_missing_unit("have cron run `sourcepin refresh` every 5 minutes");
+    Incomplete::new(IncompleteKind::NoRefresh, detail, fix)
 }
 
 /// The host's folders that a pod mounts. `None` if there is no such manifest.
@@ -202,7 +222,7 @@ fn read_report() -> Vec<Incomplete> {
     let Some(mut found) = from_host::read::<Vec<_>>(from_host::REPORT, &mut Files::default())
     else {
         let detail = "the pod has no report from the host, so its view of etcd may be out of date";
-        return vec![Incomplete::new(Kind::NoRefresh, detail, INSTALL)];
+        return vec![Incomplete::new(IncompleteKind::NoRefresh, detail, INSTALL)];
     };
     let report = Path::new(from_host::FOLDER).join(from_host::REPORT);
     let written = report.metadata().and_then(|meta| meta.modified()).ok();
@@ -210,7 +230,7 @@ fn read_report() -> Vec<Incomplete> {
         let age = humantime::format_duration(MAX_REPORT_AGE);
         let detail =
             format!("the pod's copies have not been compared with the originals for over {age}");
-        found.push(Incomplete::new(Kind::StaleCopy, detail, REFRESH));
+        found.push(Incomplete::new(IncompleteKind::StaleCopy, detail, REFRESH));
     }
     found
 }

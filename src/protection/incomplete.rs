@@ -8,7 +8,7 @@ use crate::text::Escaped;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Incomplete {
-    pub(crate) kind: Kind,
+    pub(crate) kind: IncompleteKind,
     /// What is wrong, and what follows from it.
     pub(crate) detail: String,
     /// What to do about it.
@@ -29,7 +29,7 @@ pub(crate) struct Incomplete {
 )]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-pub(crate) enum Kind {
+pub(crate) enum IncompleteKind {
     /// sourcepin is installed, or its route is, and it is not running.
     NoProcess,
     /// What the pod sees of a file is not what the host has.
@@ -45,12 +45,16 @@ pub(crate) enum Kind {
 }
 
 impl Incomplete {
-    pub(super) fn new(kind: Kind, detail: impl Into<String>, fix: impl Into<String>) -> Self {
+    pub(super) fn new(
+        kind: IncompleteKind,
+        detail: impl Into<String>,
+        fix: impl Into<String>,
+    ) -> Self {
         Self { kind, detail: detail.into(), fix: fix.into() }
     }
 }
 
-impl Kind {
+impl IncompleteKind {
     pub(crate) fn as_str(self) -> &'static str {
         self.into()
     }

@@ -11,6 +11,6 @@ pub(crate) mod units;
 
 pub(crate) use checks::{RouteSeen, on_node, report_for_pod, seen_by_process};
 pub(crate) use copies::{Copies, files_below};
-pub(crate) use incomplete::{Incomplete, Kind};
+pub(crate) use incomplete::{Incomplete, IncompleteKind};
 pub(crate) use process::{pod_process, service_process};
 pub(crate) use receipt::Receipt;

@@ -4,7 +4,7 @@ use super::membership;
 use super::shell::plain_host;
 use super::step::Step;
 use super::target::Target;
-use crate::distribution::Log;
+use crate::distribution::EtcdLog;
 use crate::doctor::symptom::{Obstacle, Party, Side};
 use crate::node::NodeAddress;
 
@@ -74,9 +74,9 @@ fn quorum(members: usize) -> String {
 
 fn log_command(target: &Target<'_>) -> Option<String> {
     let print = match target.distribution?.layout().log {
-        Log::Files(pattern) => format!("cat {pattern}"),
-        Log::Journal(unit) => format!("journalctl --no-pager -u {unit}"),
-        Log::Command(command) => command.to_owned(),
+        EtcdLog::Files(pattern) => format!("cat {pattern}"),
+        EtcdLog::Journal(unit) => format!("journalctl --no-pager -u {unit}"),
+        EtcdLog::Command(command) => command.to_owned(),
     };
     Some(format!("{print} | sourcepin explain"))
 }

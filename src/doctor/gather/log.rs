@@ -10,7 +10,7 @@ use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 
 use super::command::{self, CommandError};
-use crate::distribution::{Distribution, Log};
+use crate::distribution::{Distribution, EtcdLog};
 use crate::doctor::facts::{LoggedEvent, RECURS_WITHIN, RecentLog, Timestamp};
 use crate::doctor::paste;
 use crate::doctor::symptom::Event;
@@ -58,9 +58,9 @@ pub(super) fn read(
 
 fn text_of(distribution: Distribution) -> Result<Vec<u8>, LogError> {
     match distribution.layout().log {
-        Log::Files(pattern) => newest_files(pattern),
-        Log::Journal(unit) => journal(unit),
-        Log::Command(command) => Err(LogError::Elsewhere(command)),
+        EtcdLog::Files(pattern) => newest_files(pattern),
+        EtcdLog::Journal(unit) => journal(unit),
+        EtcdLog::Command(command) => Err(LogError::Elsewhere(command)),
     }
 }
 

@@ -9,7 +9,7 @@ use tokio::net::TcpStream;
 use super::collector::Collector;
 use crate::config::{Config, Mode};
 use crate::doctor::facts::{PeerSource, Running};
-use crate::protection::{self, Kind, RouteSeen};
+use crate::protection::{self, IncompleteKind, RouteSeen};
 
 const TIME_LIMIT: Duration = Duration::from_secs(3);
 const MAX_SOURCES: usize = 64;
@@ -74,7 +74,7 @@ pub(super) fn record(
     let route =
         RouteSeen { installed: has_route, kept: status.is_some() || crate::route::is_kept() };
     for gap in protection::on_node(route) {
-        if gap.kind == Kind::Unchecked && !nix::unistd::geteuid().is_root() {
+        if gap.kind == IncompleteKind::Unchecked && !nix::unistd::geteuid().is_root() {
             collector.note(format!("sourcepin's installation was not checked: {gap}."));
         } else {
             collector.node.sourcepin.incomplete.push(gap);

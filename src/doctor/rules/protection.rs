@@ -7,7 +7,7 @@ use crate::doctor::finding::FindingId::{AddressNotLocal, ProtectionIncomplete, S
 use crate::doctor::finding::Severity::{Info, Warning};
 use crate::doctor::finding::{Finding, Relation};
 use crate::doctor::fixes::Remedy;
-use crate::protection::Kind;
+use crate::protection::IncompleteKind;
 
 pub(super) fn incomplete<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>) {
     for node in &facts.nodes {
@@ -17,7 +17,7 @@ pub(super) fn incomplete<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>) {
         if !gaps.is_empty() {
             // Whoever runs sourcepin by means of their own may also pin at boot by them.
             let is_run_otherwise = config.as_deref() != Some(Config::INSTALLED.as_ref())
-                && gaps.iter().all(|gap| gap.kind == Kind::NoBootUnit);
+                && gaps.iter().all(|gap| gap.kind == IncompleteKind::NoBootUnit);
             let summary = format!("sourcepin's protection{on} is incomplete.");
             let finding = if is_run_otherwise { Info } else { Warning }
                 .finding(ProtectionIncomplete, place.clone(), summary)

@@ -6,4 +6,5 @@ mod boot;
 mod first_release;
 mod listener;
 mod pod;
+mod protection;
 mod service;

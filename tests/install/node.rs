@@ -14,6 +14,7 @@ pub const ADDRESS: &str = ADDRESSES[0];
 pub const CONFIG: &str = "/etc/sourcepin/config.yaml";
 pub const PROGRAM: &str = "/usr/local/bin/sourcepin";
 pub const UNCHANGED: &str = "\nnothing had to change\n";
+pub const MANIFESTS: &str = "/etc/kubernetes/manifests";
 pub const KUBEADM_PKI: &str = "/etc/kubernetes/pki/etcd";
 /// Asks the kernel how it would dial a peer.
 pub const ASK_ROUTE: &str = "ip route get 192.168.9.151 ipproto tcp dport 2380";
@@ -165,6 +166,22 @@ impl Node {
     pub fn expiry(&self, path: &str) -> Option<f64> {
         let series = format!("sourcepin_certificate_expiry_timestamp_seconds{{file=\"{path}\"}}");
         self.master.host.get("127.0.0.1:2391", "/metrics").ok()?.metric(&series)
+    }
+
+    /// `doctor`'s `protection-incomplete` has one piece of evidence for each of `expected`, and no
+    /// other. With none expected, there is no such finding. Returns the finding.
+    #[track_caller]
+    pub fn assert_incomplete(&self, expected: &[&str]) -> Value {
+        let finished = self.sourcepin("doctor --json").finish();
+        let report: Value =
+            serde_json::from_str(&finished.stdout).unwrap_or_else(|_| panic!("{finished:#?}"));
+        let mut findings = report["findings"].as_array().unwrap().iter();
+        let finding = findings.find(|finding| finding["id"] == "protection-incomplete");
+        let evidence = finding.map_or(&[][..], |it| it["evidence"].as_array().unwrap());
+        let is_shown = |text: &&str| evidence.iter().any(|line| line.to_string().contains(text));
+        assert!(evidence.len() == expected.len() && expected.iter().all(is_shown), "{report:#}");
+        assert!(finding.is_none_or(|it| it["severity"] == "warning"), "{report:#}");
+        finding.cloned().unwrap_or_default()
     }
 
     /// All that `install` may touch, but for images: files, running units, rules and routes.

@@ -1,11 +1,9 @@
 //! The static pod on a hardened node, with the units that keep its copies fresh.
 
 use crate::node::{
-    ADDRESS, KUBEADM_PKI, Node, UNCHANGED, assert_refused, etcd_config, etcd_manifest,
+    ADDRESS, KUBEADM_PKI, MANIFESTS, Node, UNCHANGED, assert_refused, etcd_config, etcd_manifest,
 };
 use lab::{Run, VIP, eventually, tool};
-
-const MANIFESTS: &str = "/etc/kubernetes/manifests";
 
 #[test]
 fn the_pod_follows_originals_that_only_root_can_read_and_is_shown_no_key() {

@@ -2,6 +2,7 @@
 
 use crate::node::{
     ADDRESS, CONFIG, Node, PROGRAM, UNCHANGED, assert_refused, etcd_config, etcd_env_file,
+    etcd_manifest, repository,
 };
 use lab::{Run, VIP, eventually};
 
@@ -147,9 +148,10 @@ fn a_fault_that_is_not_the_pins_is_reported_and_the_pin_stays() {
         );
         node.sourcepin("uninstall --purge").run();
 
-        // One member is on a network where this node has nothing but a VIP.
+        // One member is on a network where this node has nothing but a VIP, which it accepts.
         node.master.host.attach("eth1", "second", &["10.50.0.9/24"]);
-        node.write(K3S_SETTINGS, etcd_config(K3S_CERT).replace("192.168.9.152", "10.50.0.2"));
+        let settings = etcd_config(K3S_CERT).replace("192.168.9.152", "10.50.0.2");
+        node.write(K3S_SETTINGS, settings.replace("cert-auth: true", "cert-auth: false"));
         let said = node.sourcepin("install --vip 10.50.0.9").run();
         assert!(said.contains("warning: the kernel dials the member 10.50.0.2:2380"), "{said}");
         assert_eq!(node.peer_source(), ADDRESS);
@@ -192,5 +194,20 @@ fn nodes_that_are_not_edited_by_hand_are_told_their_own_way() {
         let node = Node::new(lab);
         node.write("/etc/kubernetes/manifests/etcd-pod.yaml", "");
         assert_refused(&node, node.sourcepin("install"), "through a MachineConfig");
+        // The MachineConfig of the operations page gives this flag.
+        let settings = etcd_manifest("/etc/kubernetes/peer.crt");
+        node.write("/etc/kubernetes/manifests/etcd-pod.yaml", settings);
+        node.issue("/etc/kubernetes/peer.crt", 365);
+        node.sourcepin("install --systemd").run();
+        assert_eq!(node.peer_source(), ADDRESS);
+
+        node.sourcepin("uninstall").run();
+        node.shell("rm -r /etc/kubernetes");
+        let page = repository("docs/operations.md");
+        let patch = page.split_once("```yaml\nmachine:").unwrap().1.split_once("```").unwrap().0;
+        let patch: serde_json::Value = serde_yaml::from_str(patch).unwrap();
+        node.write("/var/lib/talos.yaml", patch["files"][0]["content"].as_str().unwrap());
+        node.sourcepin("pin --config /var/lib/talos.yaml").run();
+        assert_eq!(node.peer_source(), ADDRESS, "the config that the page gives for Talos");
     });
 }

@@ -52,9 +52,9 @@ pub(super) fn control_plane_images() -> [PathBuf; 3] {
         .map(|name| pack_once(&format!("localhost/kube-{name}:{KUBERNETES_VERSION}"), &files))
 }
 
-/// The loader and the libraries of `program`, as arguments for [`pack_image`].
-fn libraries(program: &Path) -> Vec<String> {
-    let listing = Command::new("ldd").arg(program).run();
+/// The loader and the libraries of `program`, as arguments for [`pack_image`]. A static one has none.
+pub fn libraries(program: &Path) -> Vec<String> {
+    let listing = Command::new("ldd").arg(program).finish().stdout;
     let paths = listing.split_whitespace().filter(|word| word.starts_with('/'));
     paths.map(|library| format!("{library}={library}")).collect()
 }

@@ -20,7 +20,9 @@ mod runtime;
 use std::time::Duration;
 
 pub use cgroups::Cgroups;
-pub use images::{ETCD_TAG, KUBERNETES_VERSION, PAUSE_IMAGE, etcd_image, pack_image, pause_image};
+pub use images::{
+    ETCD_TAG, KUBERNETES_VERSION, PAUSE_IMAGE, etcd_image, libraries, pack_image, pause_image,
+};
 pub use master::Master;
 pub use runtime::{Runtime, search_path};
 

@@ -352,6 +352,12 @@ impl fmt::Display for Holder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::File(file) => file.cert.display().fmt(f),
+            Self::Caller(Party { host: None, side: Some(Side::Client), .. }) => {
+                f.write_str("a client's certificate")
+            }
+            Self::Server(Party { host: None, side: Some(Side::Client), .. }) => {
+                f.write_str("etcd's server certificate")
+            }
             Self::Caller(party) => write!(f, "the certificate that {party} dials with"),
             Self::Server(party) => write!(f, "the certificate that {party} serves"),
             Self::Logger(Role::Peer) => {

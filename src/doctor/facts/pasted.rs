@@ -28,6 +28,8 @@ pub(crate) struct Pasted {
     pub(crate) has_etcd_log: bool,
     /// The text shows that etcd has run on its node before, or that the node's network is down.
     pub(crate) has_run_before: bool,
+    /// The text speaks of a floating or public IP, or runs etcd in a container.
+    pub(crate) mentions_nat: bool,
     /// Ports that etcd is shown to listen on at loopback only.
     pub(crate) loopback_ports: Vec<u16>,
     /// How many lines looked like errors and were not understood.

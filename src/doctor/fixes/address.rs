@@ -177,7 +177,17 @@ pub(super) fn restore(
     let changed = "If the node's address has changed for good";
     if target.generates_flags() {
         let chosen = etcd_flags::choose_address(target, local.map(Host::Ip).as_ref());
-        return [vec![link], alternatively(only_when(changed, chosen))].concat();
+        let chosen = match etcd_flags::floating_address_key(target).filter(|_| seems_floating) {
+            Some(key) => {
+                let mut steps =
+                    only_when(&format!("If {absent} is a floating or public IP"), chosen);
+                steps.truncate(1);
+                steps.push(Step::new(format!("Give {absent} only as `{key}`")));
+                return [steps, vec![link.alternative()]].concat();
+            }
+            None => only_when(changed, chosen),
+        };
+        return [vec![link], alternatively(chosen)].concat();
     }
     let action = "Go on advertising it, and give --listen-peer-urls and --listen-client-urls the \
                   node's own address or 0.0.0.0";

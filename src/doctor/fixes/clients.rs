@@ -257,7 +257,8 @@ pub(super) fn find_plaintext_url(target: &Target<'_>) -> Vec<Step> {
     let place = match target.client {
         Some(Client::Patroni) => "For Patroni, set `protocol: https` in its `etcd3` section",
         _ => {
-            "It is in a client's endpoints, in --initial-cluster, or in what `etcdctl member list` shows"
+            "It is in a client's endpoints, in --initial-cluster or, if the cluster began without TLS, in \
+             the stored member list, which `etcdctl member update` corrects"
         }
     };
     vec![

@@ -126,6 +126,15 @@ pub(super) fn choose_address(target: &Target<'_>, right: Option<&Host>) -> Vec<S
     }
 }
 
+/// The setting for an address that leads to the node by 1:1 NAT.
+pub(super) fn floating_address_key(target: &Target<'_>) -> Option<&'static str> {
+    match target.distribution? {
+        Distribution::K3s | Distribution::Rke2 => Some("node-external-ip"),
+        Distribution::Kubespray => Some("access_ip"),
+        _ => None,
+    }
+}
+
 /// etcd's metrics port serves only /metrics and /health, and asks for no certificate.
 pub(super) fn expose_metrics(target: &Target<'_>, host: &Host) -> Vec<Step> {
     let goal = "Serve the metrics beyond loopback, to anyone who can reach port 2381";

@@ -6,6 +6,7 @@ use super::etcd_flags::Rancher;
 use super::step::Step;
 use super::target::Target;
 use crate::distribution::Distribution;
+use crate::etcd::ProxyVariables;
 use crate::pki::Host;
 use crate::text::shell_quote;
 
@@ -33,9 +34,8 @@ pub(super) fn check_tunnel() -> Vec<Step> {
 }
 
 pub(super) fn bypass(target: &Target<'_>, hosts: &[Host]) -> Vec<Step> {
-    let environment = target.etcd.map(|etcd| &etcd.environment);
-    let present = ["NO_PROXY", "no_proxy"].into_iter().filter_map(|name| environment?.get(name));
-    let present = present.filter(|value| !value.is_empty()).take(1).cloned();
+    let present = target.etcd.and_then(|etcd| ProxyVariables(&etcd.environment).get("NO_PROXY"));
+    let present = present.into_iter().map(str::to_owned);
     let mut hosts: Vec<String> = hosts
         .iter()
         .map(Host::to_string)

@@ -57,11 +57,11 @@ pub(super) fn renew(target: &Target<'_>, certificate: &Certificate) -> Vec<Step>
         return renew_ca(target, certificate);
     }
     let step = match issuer(target, certificate) {
-        Issuer::Kubeadm(pair) => {
-            Step::new("Renew it. The other certificates often end on the same day, so list them")
-                .run(pair.renew())
-                .run(pair.list_expiry())
-        }
+        Issuer::Kubeadm(pair) => Step::new(
+            "Renew it. The others often end on the same day, so list them, and renew any that have",
+        )
+        .run(pair.renew())
+        .run(pair.list_expiry()),
         Issuer::Rancher(rancher) => {
             let Rancher { program, unit } = rancher;
             Step::new("Rotate the certificates. Do the same on the other servers, one at a time")
@@ -124,7 +124,7 @@ pub(super) fn add_key_usages(target: &Target<'_>, certificate: &Certificate) -> 
         Issuer::Unknown(file) => in_words(
             certificate.role(),
             file.as_ref(),
-            "both serverAuth and clientAuth as key usages",
+            "both serverAuth and clientAuth as key usages. An intermediate CA that lists key usages needs both too",
         ),
         _ => return renew(target, certificate),
     };

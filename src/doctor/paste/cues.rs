@@ -28,6 +28,7 @@ pub(super) enum Cue {
     Serving,
     Promoted,
     RanBefore,
+    FloatingAddress,
     // What went wrong.
     NoNameMatches,
     ValidFor,
@@ -121,6 +122,7 @@ pub(super) const PHRASES: &[(Cue, &[&str])] = &[
         "This node has joined the cluster", "successfully promoted",
     ]),
     (Cue::RanBefore, &["already initialized", "restarting member", "could not find default route"]),
+    (Cue::FloatingAddress, &["loating IP", "loating ip", "lastic IP", "ublic IP", "docker run "]),
 
     (Cue::NoNameMatches, &["does not match any of DNSNames"]),
     (Cue::ValidFor, &["certificate is valid for "]),
@@ -135,7 +137,7 @@ pub(super) const PHRASES: &[(Cue, &[&str])] = &[
     (Cue::Untrusted, &[
         "signed by unknown authority", "certificate verify failed", "unable to get local issuer",
         "problem: self signed", "problem: self-signed", "issuer is not recognized",
-        "PKIX path building failed",
+        "PKIX path building failed", "failed to load system roots",
     ]),
     (Cue::Revoked, &["transport: certificate serial", "tls: revoked certificate", "alert certificate revoked"]),
     (Cue::NameNotAllowed, &["client certificate authentication failed", "CommonName authentication failed"]),

@@ -8,7 +8,7 @@ use super::scan::{self, after};
 use crate::doctor::facts::{EndpointList, Pasted, own_urls};
 use crate::doctor::symptom::Symptom;
 use crate::etcd::settings::{Flags, Launch, Variables};
-use crate::etcd::{Settings, Url};
+use crate::etcd::{ProxyVariables, Settings, Url};
 use crate::pki::Host;
 use crate::vips::kube_vip;
 
@@ -224,8 +224,7 @@ impl FlagReader {
                 "etcd-servers" => self.add_list(list("--etcd-servers")),
                 "endpoints" | "ETCDCTL_ENDPOINTS" => self.add_list(list("--endpoints")),
                 "ALL_ETCD_ENDPOINTS" => self.add_list(list("ALL_ETCD_ENDPOINTS")),
-                "HTTP_PROXY" | "HTTPS_PROXY" | "NO_PROXY" | "http_proxy" | "https_proxy"
-                | "no_proxy" => {
+                _ if ProxyVariables::includes(&name) => {
                     if self.flags == Flags::default() {
                         self.lines_since_flag = 0;
                     }

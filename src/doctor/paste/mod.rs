@@ -39,6 +39,7 @@ pub(crate) struct Reader {
     distribution: distribution::Recogniser,
     has_etcd_log: bool,
     has_run_before: bool,
+    mentions_nat: bool,
 }
 
 impl Reader {
@@ -58,6 +59,7 @@ impl Reader {
             distribution: self.distribution.finish(),
             has_etcd_log: self.has_etcd_log,
             has_run_before: self.has_run_before,
+            mentions_nat: self.mentions_nat,
             ..Pasted::default()
         };
         self.messages.finish(&mut pasted);
@@ -75,6 +77,7 @@ impl Reader {
         self.flags.next_line();
         self.has_etcd_log |= cues.has(Cue::EtcdLog);
         self.has_run_before |= cues.has(Cue::RanBefore);
+        self.mentions_nat |= cues.has(Cue::FloatingAddress);
         self.distribution.line(&line, cues);
         let is_awaited = self.messages.awaits_more()
             || self.keepalived.is_in_block()

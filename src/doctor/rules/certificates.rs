@@ -1,5 +1,6 @@
 //! Certificates that are out of date, from the wrong CA, or unfit for their use.
 
+use crate::distribution::Distribution;
 use crate::doctor::facts::{DialResult, Facts, Node, Observation, Place};
 use crate::doctor::finding::FindingId::{self, *};
 use crate::doctor::finding::Severity::{Error, Warning};
@@ -318,11 +319,14 @@ fn client_refused<'a>(facts: &'a Facts, server: &Party) -> Finding<'a> {
     let summary = format!(
         "{etcd} refuses the client: it presents no certificate, or one that is out of date or from another CA."
     );
-    // The API server is always given one.
-    let remedy = if facts.text.client == Some(Client::ApiServer) {
-        Remedy::InspectCertificate(Certificate::Of(Role::ApiClient))
+    let finding = Error.finding(UntrustedCertificate, Place::default(), summary).about("a client");
+    // A distribution always gives the API server one.
+    let has_one = facts.text.client == Some(Client::ApiServer)
+        && facts.distribution().is_some_and(|it| it != Distribution::Standalone);
+    let inspect = Remedy::InspectCertificate(Certificate::Of(Role::ApiClient));
+    if has_one {
+        finding.remedy(inspect)
     } else {
-        Remedy::GiveClientCertificate
-    };
-    Error.finding(UntrustedCertificate, Place::default(), summary).about("a client").remedy(remedy)
+        finding.remedy(Remedy::GiveClientCertificate).remedy(Remedy::Alternative(inspect.into()))
+    }
 }

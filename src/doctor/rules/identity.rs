@@ -42,7 +42,7 @@ pub(super) fn address_not_local<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>
         let local = node.zip(absent.ip()).and_then(|(node, it)| likely_address(facts, node, it));
         let summary = format!("etcd {what} {absent}, which its node does not have.");
         let is_public = matches!(absent, Host::Ip(IpAddr::V4(it)) if !it.is_private());
-        let seems_floating = is_public && !facts.text.has_run_before;
+        let seems_floating = (is_public || facts.text.mentions_nat) && !facts.text.has_run_before;
         let finding = severity
             .finding(AddressNotLocal, place, summary)
             .about(&absent)

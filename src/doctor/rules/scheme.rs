@@ -63,10 +63,11 @@ fn mismatch<'a>(
     server: &Party,
     serves_tls: bool,
 ) -> Finding<'a> {
+    let shown = server.host.as_ref().map_or("etcd".to_owned(), |_| server.to_string());
     let summary = if serves_tls {
-        format!("{server} speaks TLS, and is dialled with http://.")
+        format!("{shown} speaks TLS, and is dialled with http://.")
     } else {
-        format!("{server} does not speak TLS, and is dialled with https://.")
+        format!("{shown} does not speak TLS, and is dialled with https://.")
     };
     let wrong = server.url(!serves_tls);
     let has_it = |urls: &[Url]| wrong.as_ref().is_some_and(|wrong| urls.contains(wrong));

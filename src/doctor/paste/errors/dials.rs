@@ -52,7 +52,9 @@ impl Dial<'_> {
         let (line, cues, server) = (self.line, self.cues, self.server.clone());
         let own_role = if server.side == Some(Side::Client) { Role::ApiClient } else { Role::Peer };
         let is_turned_away = cues.has_any(&[Cue::AlertBad, Cue::NoCertificate]);
-        let flaw = x509::flaw(line, cues, Usage::Server);
+        let is_servers_word = line.contains("verify client");
+        let flaw =
+            x509::flaw(line, cues, if is_servers_word { Usage::Client } else { Usage::Server });
         let command_lacks =
             |may_have: fn(&Command) -> bool| self.command.is_some_and(|it| !may_have(it));
         Some(if let Some((sans, wanted)) = x509::valid_for(line, cues) {
@@ -62,15 +64,22 @@ impl Dial<'_> {
         } else if let Some(wanted) = server.host.clone().filter(|_| cues.has(Cue::CommonName)) {
             Symptom::NotCovered { server, wanted, sans: Sans::default() }
         } else if cues.has_any(&[Cue::NameMismatch, Cue::CommonName]) {
-            Symptom::NameMismatch(server)
+            let named = || {
+                scan::host(after(line, "is not valid for ").or_else(|| after(line, "hostname "))?)
+            };
+            Symptom::NameMismatch(Party { host: server.host.or_else(named), ..server })
         } else if flaw == Some(Flaw::Untrusted) && command_lacks(|it| it.may_have_ca) {
             Symptom::CommandLacks(server, Part::Ca)
         } else if let Some(flaw) = flaw {
-            let is_known = server != Party::default();
-            Symptom::Flawed {
-                flaw,
-                holder: if is_known { Holder::Server(server) } else { Holder::Unknown },
-            }
+            let holder = if server != Party::default() {
+                Holder::Server(server)
+            } else if line.contains("etcd-client") {
+                // kubeadm's name for the API server's pair.
+                Holder::Logger(Role::ApiClient)
+            } else {
+                Holder::Unknown
+            };
+            Symptom::Flawed { flaw, holder }
         } else if is_turned_away && command_lacks(|it| it.may_have_certificate) {
             Symptom::CommandLacks(server, Part::Certificate)
         } else if let Some(flaw) = x509::alerted_flaw(cues) {

@@ -34,7 +34,8 @@ pub(super) fn unusable(line: &str, cues: Cues, is_etcdctls: bool) -> Option<Symp
             Cue::FilesNotSet,
             Cue::ClientCall,
         ])
-        || path.contains("etcd")
+        // A host name in the journal's prefix can have "etcd" in it too.
+        || after(line, "]: ").unwrap_or(line).contains("etcd")
         || (path.is_empty() && is_bare(line));
     (is_ours && path.len() < 256).then(|| Symptom::UnusableFile(part, PathBuf::from(path), problem))
 }

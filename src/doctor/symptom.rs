@@ -73,6 +73,8 @@ pub(crate) enum Symptom {
     CannotBind(Host),
     /// A listen URL has a name, where etcd takes only an address.
     ListensOnName(Host),
+    /// Talos has found no address of the node for etcd to use.
+    NoAddressChosen,
     /// A joiner's `--initial-cluster` is not the stored member list.
     JoinRefused,
     /// A joiner could get the member list from no peer.
@@ -264,7 +266,8 @@ impl Symptom {
         match self {
             Self::UnusableFile(_, path, _) => path.as_os_str().is_empty(),
             Self::Flawed { holder: Holder::File(_) | Holder::Logger(_), .. }
-            | Self::CommandLacks(..) => false,
+            | Self::CommandLacks(..)
+            | Self::NoAddressChosen => false,
             Self::FlagsDisagree(conflict) => {
                 conflict.name.is_none() && conflict.advertised.is_empty()
             }
@@ -325,6 +328,11 @@ impl Party {
 
     pub(super) fn ip(&self) -> Option<IpAddr> {
         self.host.as_ref()?.ip()
+    }
+
+    /// For a server, which is etcd even where its address is not known.
+    pub(super) fn name_or_etcd(&self) -> String {
+        if self.host.is_some() { self.to_string() } else { "etcd".to_owned() }
     }
 
     pub(super) fn is(&self, url: &Url) -> bool {

@@ -268,7 +268,7 @@ fn certificate_errors_count_only_where_they_are_etcds() {
     finds(
         "key-mismatch",
         "2024-03-01 10:00:00.1 C | etcdmain: tls: private key does not match public key",
-        "sha256sum",
+        "openssl pkey -pubout",
     );
     not_etcds(format!(
         "Mar 01 10:00:00 etcd-1 containerd[9]: Head \"https://registry.test/v2/etcd\": {untrusted}

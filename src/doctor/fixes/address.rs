@@ -199,7 +199,13 @@ pub(super) fn restore(
         Some(local) => move_member(target, absent, local, &[Side::Peer, Side::Client]),
         None => vec![move_in_words(absent)],
     };
-    [vec![first, second.alternative()], alternatively(only_when(changed, moved))].concat()
+    let mistake = Step::new(format!(
+        "If {absent} was never the node's, correct it in the listen URLs, or in /etc/hosts if they \
+         have a name"
+    ));
+    let mistake = mistake.restarting_etcd().alternative();
+    [vec![first, second.alternative()], alternatively(only_when(changed, moved)), vec![mistake]]
+        .concat()
 }
 
 pub(super) fn advertise_own(

@@ -2,15 +2,19 @@
 
 use std::path::Path;
 
-use super::etcd_flags::Rancher;
+use super::etcd_flags::{self, Rancher};
 use super::remedy::Certificate;
 use super::shell::{path, plain_host};
 use super::signing::{self, describe};
 use super::step::{Step, alternatively, only_when};
 use super::target::Target;
 use crate::distribution::Distribution;
+use crate::doctor::facts::own_peer_urls;
 use crate::doctor::symptom::{Client, FileProblem, Part, Role, Side};
 use crate::pki::{Host, Sans};
+
+const IN_KUBERNETES: &str = "For a pod, that takes a headless Service with \
+                             `publishNotReadyAddresses: true`";
 
 /// etcd accepts a source whose reverse look-up gives one of the names, or that a name resolves to.
 pub(super) fn match_names(target: &Target<'_>, source: &Host, sans: &Sans) -> Vec<Step> {
@@ -23,30 +27,49 @@ pub(super) fn match_names(target: &Target<'_>, source: &Host, sans: &Sans) -> Ve
     if sans.dns.iter().any(|name| Host::new(name) == *source) {
         return add;
     }
-    let dns = if let Some(wildcard) = wildcards.first() {
-        let in_kubernetes = if wildcards.iter().any(|name| name.contains(".svc")) {
-            " In Kubernetes that takes a headless Service with `publishNotReadyAddresses: true`, \
-             and a certificate with the full name, which ends in the cluster's domain"
-        } else {
-            ""
-        };
-        let action = format!(
-            "Make the reverse look-up of {source} give a name that matches {wildcard}: etcd matches \
-             a wildcard in no other way.{in_kubernetes}"
-        );
-        Step::new(action.trim_end_matches('.'))
+    let dns = match (wildcards.first(), own_name(target, &names)) {
+        (_, Some(name)) if wildcards.is_empty() => {
+            let line = source.ip().zip(plain_host(&Host::new(name)));
+            Step::new(format!(
+                "Make {name} resolve to {source}, or the reverse look-up of {source} give {name}: \
+                 in DNS, or by a line in /etc/hosts. {IN_KUBERNETES}"
+            ))
+            .set_all(line.map(|(source, name)| format!("{source} {name}")))
+        }
+        (Some(wildcard), _) if names.is_empty() || wildcard.contains(".svc") => {
+            let in_kubernetes = if wildcard.contains(".svc") {
+                format!(
+                    ". {IN_KUBERNETES}, and a certificate with the full name, which ends in the \
+                     cluster's domain"
+                )
+            } else {
+                String::new()
+            };
+            Step::new(format!(
+                "Make the reverse look-up of {source} give a name that matches {wildcard}: etcd \
+                 matches a wildcard in no other way{in_kubernetes}"
+            ))
             .run_all(source.ip().map(|source| format!("getent hosts {source}")))
-    } else if let Some(name) = names.first() {
-        let line = source.ip().zip(plain_host(&Host::new(name)));
-        Step::new(format!(
-            "Make {name} resolve to {source}, or the reverse look-up of {source} give {name}: in \
-             DNS, or by a line in /etc/hosts"
-        ))
-        .set_all(line.map(|(source, name)| format!("{source} {name}")))
-    } else {
-        return add;
+        }
+        _ if names.is_empty() => return add,
+        // Pointing another member's name at this one would cut that member off.
+        _ => Step::new(format!(
+            "Of the certificate's names, make the one that is this member's own resolve to \
+             {source}, in DNS or /etc/hosts, and leave the others as they are. {IN_KUBERNETES}"
+        )),
     };
     [vec![dns.on("every other member")], alternatively(add)].concat()
+}
+
+/// The member's own name, in a certificate that may list every member's.
+fn own_name<'a>(target: &Target<'_>, names: &[&'a String]) -> Option<&'a String> {
+    let advertised: Vec<&Host> =
+        target.etcd.into_iter().flat_map(own_peer_urls).map(|url| &url.host).collect();
+    let in_url = names.iter().find(|name| advertised.contains(&&Host::new(name)));
+    let first = names.first();
+    let is_one_host = names.iter().all(|name| name.split('.').next() == names[0].split('.').next());
+    // Flags in a pasted text may be those of the member that logs the refusal.
+    in_url.filter(|_| !target.certificates.is_empty()).or(first.filter(|_| is_one_host)).copied()
 }
 
 pub(super) fn correct_clock(target: &Target<'_>, certificate: &Certificate) -> Vec<Step> {
@@ -124,7 +147,8 @@ pub(super) fn allow_name(side: Side) -> Vec<Step> {
 pub(super) fn match_key(target: &Target<'_>, certificate: &Certificate) -> Vec<Step> {
     let file = target.files(certificate);
     let restore = Step::new(
-        "Put the certificate's own key back. A certificate and its key give the same sum",
+        "Put the certificate's own key back. For a true pair, `openssl x509 -pubkey` and \
+         `openssl pkey -pubout` print the same public key",
     );
     let restore = restore.run_all(file.iter().flat_map(|file| {
         [
@@ -216,5 +240,13 @@ pub(super) fn inspect(target: &Target<'_>, certificate: &Certificate) -> Vec<Ste
         .alternative(),
     ];
     steps.splice(1..1, renewal);
+    // A certificate that the distribution made is seldom wrong in anything but its addresses.
+    if target.generates_flags() && certificate.role() != Role::ApiClient {
+        let condition =
+            "If the node has several addresses, and uses one that the certificate lacks";
+        let mut chosen = only_when(condition, etcd_flags::choose_address(target, None));
+        chosen.truncate(1);
+        steps.splice(1..1, chosen);
+    }
     steps
 }

@@ -3,7 +3,7 @@
 use super::etcd_flags::{self, Rancher};
 use super::membership;
 use super::remedy::Certificate;
-use super::shell::{flag, path};
+use super::shell::{flag, path, setting};
 use super::signing;
 use super::step::{Step, alternatively};
 use super::target::Target;
@@ -112,6 +112,7 @@ pub(super) fn give_certificate(target: &Target<'_>) -> Vec<Step> {
 /// Tells the client to dial `urls`, in the list that it has now if that is known.
 fn dial(target: &Target<'_>, action: &str, list: Option<&EndpointList>, urls: Vec<Url>) -> Step {
     let names = setting_names(target);
+    let list_of = |entries: Vec<String>| setting(entries.join(","));
     let name = list.map(|list| &*list.name).or(names.as_ref().map(|names| names.endpoints));
     let step = match (name.and_then(|name| name.strip_prefix("--")), &names) {
         (Some(name), _) => Step::new(action).set(flag(name, urls)),
@@ -122,9 +123,9 @@ fn dial(target: &Target<'_>, action: &str, list: Option<&EndpointList>, urls: Ve
                 if has_scheme { url.to_string() } else { Party::at(url, Side::Client).to_string() }
             };
             Step::new(format!("{action}, in {}", names.place))
-                .set(crate::text::list(urls.iter().map(entry)))
+                .set(list_of(urls.iter().map(entry).collect()))
         }
-        (None, None) => Step::new(action).set(crate::text::list(urls)),
+        (None, None) => Step::new(action).set(list_of(urls.iter().map(Url::to_string).collect())),
     };
     step.on(CLIENT)
 }
@@ -159,6 +160,21 @@ pub(super) fn cover_endpoint(
         return add;
     }
     [vec![redial], alternatively(add)].concat()
+}
+
+/// etcdctl dials loopback in plain text unless it is told otherwise.
+pub(super) fn give_endpoints(target: &Target<'_>) -> Step {
+    let (ca, cert, key) = setting_names(target)
+        .map_or(("--cacert", "--cert", "--key"), |names| (names.ca, names.cert, names.key));
+    let file = target.files(&Certificate::Of(Role::Server));
+    let files = file.iter().flat_map(|it| [(ca, &it.ca), (cert, &it.cert), (key, &it.key)]);
+    Step::new(format!(
+        "If etcd runs, and the client was left to its default of loopback, give it a URL from \
+         etcd's --advertise-client-urls (etcdctl: --endpoints). For https://, give it `{ca}`, \
+         `{cert}` and `{key}` too"
+    ))
+    .on(CLIENT)
+    .set_all(files.map(|(name, file)| file_setting(target, name, file)))
 }
 
 pub(super) fn upgrade() -> Vec<Step> {

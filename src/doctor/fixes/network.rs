@@ -1,12 +1,15 @@
 //! Fixes for connections that never get as far as a certificate.
 
-use super::membership;
 use super::shell::plain_host;
 use super::step::Step;
 use super::target::Target;
+use super::{clients, membership};
 use crate::distribution::EtcdLog;
-use crate::doctor::symptom::{Obstacle, Party, Side};
+use crate::doctor::symptom::{Client, Obstacle, Party, Side};
 use crate::node::NodeAddress;
+
+/// etcd 2's client port, which only a client's default endpoints still have.
+const LEGACY_CLIENT_PORT: u16 = 4001;
 
 pub(super) fn reach(target: &Target<'_>, server: &Party, obstacle: Obstacle) -> Vec<Step> {
     let port = server.port.unwrap_or(if server.side == Some(Side::Client) { 2379 } else { 2380 });
@@ -27,6 +30,7 @@ pub(super) fn reach(target: &Target<'_>, server: &Party, obstacle: Obstacle) -> 
     ));
     let firewall = there(firewall.run_all(listening.clone()).alternative());
     let stale = remote.map(|host| membership::remove_stale(target, Some(host)).alternative());
+    let is_etcdctl = matches!(target.client, Some(Client::Etcdctl | Client::EtcdctlV2));
     match obstacle {
         Obstacle::NoSuchName => {
             let lookup = remote.and_then(plain_host).and_then(|name| shell(format!("getent hosts '{name}'")));
@@ -45,6 +49,12 @@ pub(super) fn reach(target: &Target<'_>, server: &Party, obstacle: Obstacle) -> 
                  handshake, which a client reports only as a time-out"
             ));
             [stopped, there(quorum.alternative())].into_iter().chain(stale).collect()
+        }
+        Obstacle::Refused if remote.is_none() && port == LEGACY_CLIENT_PORT => {
+            vec![clients::give_endpoints(target), stopped.on("etcd's node").alternative()]
+        }
+        Obstacle::Refused if remote.is_none() && is_etcdctl => {
+            vec![stopped, clients::give_endpoints(target).alternative()]
         }
         Obstacle::Refused => [stopped, firewall].into_iter().chain(stale).collect(),
         Obstacle::TimedOut | Obstacle::NoRoute => {

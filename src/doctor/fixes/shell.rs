@@ -15,9 +15,13 @@ pub(super) fn path(path: &Path) -> String {
 /// `--name=a,b`, for a manifest or a command line. It is quoted if it holds more than URLs do.
 pub(super) fn flag(name: &str, values: impl IntoIterator<Item: Display>) -> String {
     let values: Vec<String> = values.into_iter().map(|value| value.to_string()).collect();
-    let flag = format!("--{name}={}", values.join(","));
+    setting(format!("--{name}={}", values.join(",")))
+}
+
+/// A line that goes in a file, and that does no harm if it is pasted into a shell.
+pub(super) fn setting(text: String) -> String {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_./:,=[]".contains(c);
-    if flag.chars().all(is_plain) { flag } else { shell_quote(&flag) }
+    if text.chars().all(is_plain) { text } else { shell_quote(&text) }
 }
 
 /// The host as text, unless a shell, YAML or openssl could take it for something else.

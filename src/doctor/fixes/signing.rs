@@ -167,7 +167,13 @@ pub(super) fn add_host(target: &Target<'_>, certificate: &Certificate, host: &Ho
                 "See that {host} is an internal IP of the node: the etcd operator certifies no other. \
                  If it is not, the cluster's `machineNetwork` does not cover it"
             ));
-            return vec![check.run("oc get nodes -o wide"), reissue_by_operator(role)];
+            let reissue = Step::new(
+                "Have the etcd operator issue the node's certificates again: delete its etcd-peer, \
+                 etcd-serving and etcd-serving-metrics secrets with `oc delete secret -n \
+                 openshift-etcd`. Do not edit the files, which the operator owns",
+            )
+            .run("oc get secrets -n openshift-etcd | grep -e etcd-peer- -e etcd-serving-");
+            return vec![check.run("oc get nodes -o wide"), reissue.restarting_etcd()];
         }
         Issuer::Openssl(file) => Step::new(format!("Add {host} to {}", describe(role)))
             .run_all(openssl::reissue(&file, hosts)),

@@ -15,6 +15,7 @@ pub(super) enum Cue {
     EtcdLog,
     EtcdPort,
     Patroni,
+    Apisix,
     InfoLevel,
     Error,
     // What kind of message it is.
@@ -62,6 +63,7 @@ pub(super) enum Cue {
     ProxyStatus,
     CannotBind,
     ListensOnName,
+    NoAddressChosen,
     JoinRefused,
     PeerUrlTaken,
     NoPeerAnswered,
@@ -88,11 +90,14 @@ pub(super) const PHRASES: &[(Cue, &[&str])] = &[
     ]),
     (Cue::EtcdPort, &[":2379", ":2380"]),
     (Cue::Patroni, &["list of machines", "Request to server ", "patroni.dcs", "patroni/dcs"]),
+    (Cue::Apisix, &["context: ngx.timer", "config_etcd.lua"]),
     (Cue::InfoLevel, &["\"level\":\"info\"", "\"level\":\"debug\"", " I | ", " N | ", " D | "]),
     (Cue::Error, &[
         "\"error\"", "\"error\\", "=error", "error=", "error:", "Error", "ERRO", " E | ", "FAILED",
         "Failed", "failed", "x509:", "tls:", "unhealthy", "Unable to", "Traceback", "Exception",
-        "deadline exceeded", "timed out", "panic:",
+        "deadline exceeded", "timed out", "panic:", "[error]", "error ", "FAILURE", "FATAL", "fatal",
+        "bind: ", "annot ", "ould not ", "ouldn't ", "unable to", "refused", "denied", "invalid",
+        "mismatch", "has already been", "permanently removed", "exceeded",
     ]),
 
     (Cue::Rejected, &["rejected connection"]),
@@ -116,7 +121,8 @@ pub(super) const PHRASES: &[(Cue, &[&str])] = &[
         "error execution phase", "cluster ID mismatch",
     ]),
     (Cue::PeerIsBack, &["became active", "removed member"]),
-    (Cue::Serving, &["ready to serve client requests", "Serving securely on", "ETCD server is now running"]),
+    (Cue::Serving, &["ready to serve client requests", "Serving securely on", "ETCD server is now running",
+        "service[etcd](Preparing)", "service[etcd](Running)"]),
     (Cue::Promoted, &[
         "was promoted as a voting member", "Promoted learner", "promote member",
         "This node has joined the cluster", "successfully promoted",
@@ -131,6 +137,7 @@ pub(super) const PHRASES: &[(Cue, &[&str])] = &[
     (Cue::NameMismatch, &[
         "mismatch, certificate is not valid for", "doesn't match either of", "CertificateError",
         "subject name matches target", "does not match target host name", "No subject alternative",
+        "certificate host mismatch",
     ]),
     (Cue::OutsideDates, &["certificate has expired", "certificate is not yet valid"]),
     (Cue::WrongUsage, &["incompatible key usage", "unsupported certificate purpose"]),
@@ -190,6 +197,7 @@ pub(super) const PHRASES: &[(Cue, &[&str])] = &[
     ]),
     (Cue::CannotBind, &["bind: cannot assign requested address"]),
     (Cue::ListensOnName, &["expected IP in URL for binding"]),
+    (Cue::NoAddressChosen, &["Waiting for etcd spec"]),
     (Cue::JoinRefused, &[
         "error validating peerURLs", "while checking PeerURLs", "no match found for existing member",
         "member count is unequal",

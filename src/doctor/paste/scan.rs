@@ -55,6 +55,11 @@ pub(super) fn items(text: &str) -> impl Iterator<Item = &str> {
 /// The next word, as a host.
 pub(super) fn host(text: &str) -> Option<Host> {
     let word = words(text).next()?;
+    // A table that was copied from a web page, or Chinese prose, goes on with no space.
+    let end = word.find("http").or_else(|| word.find(|c: char| !c.is_ascii() && c != '…'));
+    if let Some(address) = end.and_then(|end| word[..end].parse().ok()) {
+        return Some(Host::Ip(address));
+    }
     let is_cut = word.ends_with(['>', '…']) && !word.contains('<') || word.ends_with("...");
     (word.len() < 256 && !is_cut).then(|| Host::new(word.trim_end_matches(['.', ':'])))
 }

@@ -95,8 +95,9 @@ impl Tally {
         } else if cues.has(Cue::Serving) {
             // At every boot the API server starts before etcd is up.
             self.clear(|_, symptom| {
-                matches!(symptom, Symptom::Unreachable(..))
-                    && symptom.host().is_some_and(|host| host.is_loopback())
+                let is_local = symptom.host().is_some_and(|host| host.is_loopback());
+                (is_local && matches!(symptom, Symptom::Unreachable(..)))
+                    || *symptom == Symptom::NoAddressChosen
             });
         } else if cues.has(Cue::PeerIsBack)
             && let Some(peer) = self.peer(message)

@@ -23,6 +23,12 @@ pub(super) fn address_not_local<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>
                 out.push(finding.seen(seen.event).remedy(Remedy::ListenOnAddress(name.clone())));
                 continue;
             }
+            (Symptom::NoAddressChosen, node) => {
+                let summary = "Talos waits for an address for etcd. If that lasts, the node has none in `advertisedSubnets` or `listenSubnets`.";
+                let finding = Warning.finding(AddressNotLocal, facts.place_of(node), summary);
+                out.push(finding.seen(seen.event).remedy(Remedy::ChooseAddress { right: None }));
+                continue;
+            }
             (Symptom::CannotBind(host), _) => (host.clone(), "is told to listen on", Error),
             // Behind 1:1 NAT the advertised address is rightly not local, and it answers.
             (Symptom::Unreachable(party, _), Some(node)) if node.etcd_is_up() => {

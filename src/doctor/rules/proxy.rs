@@ -37,7 +37,10 @@ pub(super) fn environment<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>) {
             Symptom::ProxyRefused(server) => (
                 node.zip(server.url(true))
                     .is_some_and(|(node, url)| node.tunnel_for(&url).is_some()),
-                format!("Dials to {server} go to an HTTP proxy, which does not pass them on."),
+                format!(
+                    "Dials to {} go to an HTTP proxy, which does not pass them on.",
+                    server.name_or_etcd()
+                ),
             ),
             _ => continue,
         };

@@ -63,7 +63,7 @@ fn mismatch<'a>(
     server: &Party,
     serves_tls: bool,
 ) -> Finding<'a> {
-    let shown = server.host.as_ref().map_or("etcd".to_owned(), |_| server.to_string());
+    let shown = server.name_or_etcd();
     let summary = if serves_tls {
         format!("{shown} speaks TLS, and is dialled with http://.")
     } else {

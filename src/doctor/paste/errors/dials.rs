@@ -43,8 +43,8 @@ impl Dial<'_> {
             Some(port) => OTHER_PORTS.contains(&port),
             None => self.line.contains("://") && !self.cues.has(Cue::EtcdPort),
         };
-        let has_context =
-            self.cues.has_any(&[Cue::Etcd, Cue::EtcdLog, Cue::Grpc]) || is_bare(self.line);
+        let has_context = self.cues.has_any(&[Cue::Etcd, Cue::EtcdLog, Cue::Grpc, Cue::Apisix])
+            || is_bare(self.line);
         self.is_surely_to_etcd() || (has_context && !is_to_another)
     }
 
@@ -114,6 +114,9 @@ impl Dial<'_> {
             Symptom::WrongScheme { server: self.server, serves_tls: true }
         } else if cues.has(Cue::Closed) && cues.is_peer_dial() {
             Symptom::Dropped(self.server)
+        } else if line.contains("RemoteDisconnected") && line.contains("list of machines") {
+            // With TLS 1.3 a refused client certificate shows only after the request is sent.
+            Symptom::Disliked(Holder::Caller(self.server))
         } else {
             return None;
         })
@@ -167,7 +170,7 @@ fn server(line: &str, cues: Cues, command: Option<&Command>) -> Option<Party> {
     if let Some(name) = after(line, "dial tcp: lookup ") {
         host = scan::host(name);
     }
-    let is_client = cues.has_any(&[Cue::Grpc, Cue::ClientCall]) || command.is_some();
+    let is_client = cues.has_any(&[Cue::Grpc, Cue::ClientCall, Cue::Apisix]) || command.is_some();
     let side = if cues.is_peer_dial() || port == Some(2380) {
         Some(Side::Peer)
     } else {
@@ -201,7 +204,7 @@ pub(in crate::doctor::paste) fn client(line: &str, cues: Cues) -> Option<Client>
         Some(Client::Gateway)
     } else if cues.has(Cue::GrpcDial) || has(&["apiserver", "storage backend"]) {
         Some(Client::ApiServer)
-    } else if has(&["Error:  client: "]) {
+    } else if has(&["Error:  client: ", "Error: client: "]) {
         Some(Client::EtcdctlV2)
     } else {
         has(&["etcdctl", " is unhealthy: ", "status of endpoint"]).then_some(Client::Etcdctl)

@@ -24,6 +24,8 @@ pub(super) fn refusal(line: &str, cues: Cues) -> Option<Symptom> {
         peer_url_taken(line)
     } else if cues.has(Cue::LearnerStalled) {
         Some(Symptom::LearnerStalled)
+    } else if cues.has(Cue::NoAddressChosen) {
+        Some(Symptom::NoAddressChosen)
     } else if cues.has(Cue::ListensOnName) {
         let (name, _) = scan::authority(after(line, "for binding")?)?;
         Some(Symptom::ListensOnName(name))

@@ -21,7 +21,6 @@ mod termination;
 mod tests;
 mod vips;
 
-#[allow(unused_imports)]
 pub(crate) use error::{ConfigError, Problem};
 pub(crate) use file::schema;
 pub(crate) use model::*;

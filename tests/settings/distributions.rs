@@ -3,7 +3,7 @@
 use std::fs;
 
 use lab::{Process, Run, Signal, Sourcepin, VIP, Version, eventually};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::node::{ADDRESS, Node, vip_origins};
 
@@ -27,7 +27,10 @@ fn assert_protected(node: &Node, settings: &str, peer_cert: &str) -> String {
     assert!(resolved["etcd"]["peer_cert"]["covers"].as_str().unwrap().contains(ADDRESS));
 
     let doctor = node.sourcepin("doctor --json");
-    assert!(doctor.stdout.contains("\"wrong-source"), "{doctor:?}");
+    let report: Value = serde_json::from_str(&doctor.stdout).unwrap();
+    let mut findings = report["findings"].as_array().unwrap().iter();
+    let finding = findings.find(|it| it["id"].as_str().unwrap().starts_with("wrong-source"));
+    assert!(finding.is_some_and(|it| it.to_string().contains(VIP)), "{doctor:?}");
 
     assert!(node.sourcepin("pin").success());
     assert_eq!(node.dial_source(), ADDRESS);

@@ -9,7 +9,7 @@ use lab::{Signal, Sourcepin, VIP, eventually};
 
 use crate::node::{ADDRESS, Node};
 
-const HEAD: &str = "version: 1\nadmin:\netcd:\n  settings: auto\n";
+const HEAD: &str = "version: 1\nadmin:\netcd:\n  settings: /etc/kubernetes/manifests/etcd.yaml\n";
 const TAIL: &str = "outbound:\n";
 
 #[test]

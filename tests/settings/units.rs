@@ -56,7 +56,10 @@ const CASES: [&str; 24] = [
 ];
 
 fn assert_same(node: &Node, systemd: &ServiceManager, unit: &str, case: &str) -> String {
+    fs::set_permissions(lab::write("/opt/etcd", STAND_IN), Permissions::from_mode(0o755)).unwrap();
     systemd.restart(unit);
+    // `check` would rightly say that a script may add flags of its own.
+    fs::remove_file("/opt/etcd").unwrap();
     let given = fs::read_to_string("/tmp/given").unwrap();
     fs::remove_file("/tmp/given").unwrap();
     let config = format!(
@@ -79,8 +82,6 @@ fn check_sees_the_value_that_systemd_passes() {
     lab::run(|lab| {
         let node = Node::new(lab);
         node.certify("/etc/etcd/peer.crt");
-        fs::set_permissions(lab::write("/opt/etcd", STAND_IN), Permissions::from_mode(0o755))
-            .unwrap();
         let systemd = ServiceManager::start(&node.host);
         let mut with_a_value = 0;
         for (index, case) in CASES.iter().enumerate() {

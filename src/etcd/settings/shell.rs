@@ -25,6 +25,8 @@ const HIDE_ASSIGNMENTS: [&str; 3] = [".", "source", "eval"];
 
 /// A call of a program.
 pub(super) struct Invocation {
+    /// The program, as the call names it.
+    pub(super) path: String,
     pub(super) arguments: Vec<String>,
     pub(super) environment: Variables,
     /// What came before the call and may have changed its arguments or environment.
@@ -120,7 +122,7 @@ pub(super) fn invocation(
     let assignments = words[..at].iter().filter_map(|word| assignment(word));
     environment.extend(assignments.map(|(name, value)| (name.to_owned(), value.to_owned())));
     let opaque = words[..at].iter().filter(|word| word.starts_with(UNKNOWN)).cloned().collect();
-    Some(Invocation { arguments, environment, opaque })
+    Some(Invocation { path: words[at].clone(), arguments, environment, opaque })
 }
 
 /// The arguments of `program`, if it is the command's first word.

@@ -229,6 +229,16 @@ fn no_format_loses_a_flag_in_silence() {
 }
 
 #[test]
+fn a_wrapper_script_that_is_named_etcd_may_hide_a_flag() {
+    let unit = ("unit", "[Service]\nExecStart=DIR/etcd --name=a");
+    let binary = load_among(&[unit, ("etcd", "\x7fELF")]).unwrap();
+    assert_eq!(binary.opaque, [""; 0]);
+    let script = load_among(&[unit, ("etcd", "#!/bin/sh")]).unwrap();
+    assert!(script.opaque[0].starts_with("the script /"), "{script:?}");
+    assert_eq!(script.name.as_deref(), Some("a"));
+}
+
+#[test]
 fn a_file_that_is_not_etcds_is_refused_with_the_cause() {
     let other_pod = pod(json!({"name": "api", "command": ["kube-apiserver"]}));
     for (text, cause) in [

@@ -1,6 +1,7 @@
 //! The command line, environment and view of the files that a service unit gives etcd.
 
-use std::io::ErrorKind;
+use std::fs::File;
+use std::io::{ErrorKind, Read};
 use std::path::Path;
 
 use super::drop_ins::{UnitLocation, manager_files};
@@ -174,10 +175,14 @@ impl Service {
                 None => shell::invocation(&words, "etcd", &launch.environment),
             }
         });
-        match call {
-            Some(call) => launch.add_invocation(call),
-            None => launch.opaque.push("the program that ExecStart runs".to_owned()),
+        let Some(call) = call else {
+            return launch.opaque.push("the program that ExecStart runs".to_owned());
+        };
+        // A wrapper that is itself named etcd can add any flag.
+        if let Some(script) = launch.mounts.on_host(&call.path).filter(|path| is_script(path)) {
+            launch.opaque.push(format!("the script {}", text::path(&script)));
         }
+        launch.add_invocation(call);
     }
 
     /// Such as `%H` for the host name.
@@ -210,6 +215,13 @@ impl Service {
         }
         expanded
     }
+}
+
+fn is_script(path: &Path) -> bool {
+    let mut start = [0; 2];
+    path.is_file()
+        && File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
+        && start == *b"#!"
 }
 
 /// The variables that systemd gives every service. A site's HTTP proxy is often set there.

@@ -74,7 +74,8 @@ pub(crate) fn on_node(route: RouteSeen) -> Vec<Incomplete> {
 pub(crate) fn seen_by_process(config: &Config) -> Vec<Incomplete> {
     let mut found: Vec<_> = unreadable_certificates(config).collect();
     if is_the_installed_pod() {
-        found.extend(read_report());
+        let others: Vec<_> = read_report().into_iter().filter(|it| !found.contains(it)).collect();
+        found.extend(others);
     } else if pins_by_route(config) {
         found.extend(boot_unit());
     }
@@ -88,6 +89,8 @@ pub(crate) fn report_for_pod(config: Option<&Config>, copies: &Copies) -> Vec<In
         // Its files are then not all known. The pod says itself that the config is refused.
         found.retain(|it| it.kind != IncompleteKind::StaleCopy);
     }
+    // A running pod refuses to load a damaged certificate, so its own config does not show one.
+    found.extend(config.into_iter().flat_map(unreadable_certificates));
     found.extend(config.is_none_or(pins_by_route).then(boot_unit).flatten());
     found
 }

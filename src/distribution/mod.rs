@@ -6,6 +6,7 @@ mod recognise;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
+use strum::VariantArray;
 
 /// What set etcd up on a node. `Display` gives the project's own spelling, and serde and
 /// `FromStr` use lower case.
@@ -22,7 +23,7 @@ use serde::{Deserialize, Serialize};
     Deserialize,
     strum::Display,
     strum::EnumString,
-    strum::VariantArray,
+    VariantArray,
 )]
 #[serde(rename_all = "lowercase")]
 #[strum(ascii_case_insensitive)]
@@ -122,6 +123,14 @@ impl Distribution {
             Self::Talos => &layouts::TALOS,
             Self::Patroni | Self::Standalone => &layouts::STANDALONE,
         }
+    }
+
+    /// Where each distribution keeps the keys of etcd's CAs.
+    pub(crate) fn ca_keys() -> impl Iterator<Item = PathBuf> {
+        let all = Self::VARIANTS.iter().filter_map(|it| it.layout().certificates.as_ref());
+        all.flat_map(|paths| {
+            [paths.peer.ca_key, paths.server.ca_key].into_iter().flatten().map(|it| paths.path(it))
+        })
     }
 
     /// The file with etcd's settings on this node: the first of [`Layout::settings`] that is

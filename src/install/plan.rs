@@ -15,6 +15,7 @@ use super::request::{ImageSource, InstallRequest, Operation};
 use super::systemd::{self, HostFiles};
 use super::{config, dependents, haproxy, manifest};
 use crate::config::{Config, Mode};
+use crate::distribution::Distribution;
 use crate::etcd::Process;
 use crate::node::{Netlink, Pins};
 use crate::protection::paths::{CONFIG, RECEIPT, STATE, UNITS};
@@ -185,6 +186,11 @@ impl InstallPlan {
             return Ok(());
         }
         let HostFiles { program, mut edits } = HostFiles::plan(&self.method, watched, receipt)?;
+        let usual_unit = Distribution::detect().and_then(|it| it.layout().unit);
+        let etcd_unit = receipt.etcd_unit.as_deref().or(usual_unit);
+        if let Some(unit) = etcd_unit.filter(|_| self.mode() == Some(Mode::Route)) {
+            operation.say(format_args!("at boot, the pin will come before {unit}"));
+        }
         edits.retain(Edit::is_needed);
         let changes = |path: &Path| edits.iter().any(|edit| edit.path == path);
         let wanted: &[_] = if self.method.is_pod() {

@@ -172,8 +172,9 @@ pub(super) fn pod_access(files: &Files, copies: &Copies) -> Vec<PreflightError> 
     unreadable.chain(exposed.map(|path| PreflightError::CaKeyExposed { path })).collect()
 }
 
-/// As kubeadm, k3s, cfssl and kubespray name them.
+/// Whether the file is named as some distribution names a CA's key, perhaps after a prefix such as
+/// `etcd-`.
 fn is_ca_key(path: &Path) -> bool {
-    let name = format!("-{}", path.file_name().unwrap_or_default().to_string_lossy());
-    name.ends_with("-ca.key") || name.ends_with("-ca-key.pem")
+    let name = |path: &Path| format!("-{}", path.file_name().unwrap_or_default().display());
+    Distribution::ca_keys().any(|key| name(path).ends_with(&name(&key)))
 }

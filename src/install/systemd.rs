@@ -178,6 +178,15 @@ mod tests {
     }
 
     #[test]
+    fn the_service_cannot_read_the_ca_key_of_any_distribution() {
+        let lines = SERVICE_TEXT.lines().filter_map(|it| it.strip_prefix("InaccessiblePaths="));
+        let hidden: Vec<_> = lines.flat_map(|line| line.split(' ')).collect();
+        for key in Distribution::ca_keys() {
+            assert!(hidden.contains(&format!("-{}", key.display()).as_str()), "{key:?}");
+        }
+    }
+
+    #[test]
     fn only_a_service_of_etcds_own_is_added_to_them() {
         let unit = |path: &str| unit_in_cgroup(&format!("0::{path}\n")).map(str::to_owned);
         assert_eq!(unit("/system.slice/etcd-member.service").unwrap(), "etcd-member.service");

@@ -47,7 +47,9 @@ fn the_wrong_nic_a_vip_and_an_absent_address_are_not_to_be_advertised() {
             .is("warning")
             .says("would advertise 10.0.2.15")
             .says("192.168.56.11");
-        with("--advertise 10.0.2.15").only("wrong-source").is("error");
+        let wrong_nic = with("--advertise 10.0.2.15");
+        let fix = wrong_nic.only("wrong-source").is("error").flag("apiserver-advertise-address");
+        assert_eq!(fix, "192.168.56.11");
         with("--advertise 192.168.56.11").assert_silent();
         with("--advertise 192.168.56.12").only("address-not-local").says("192.168.56.11");
         with("--vip 10.0.2.15").only("vip-as-identity").is("warning").says("192.168.56.11");

@@ -7,6 +7,7 @@ mod address;
 mod certificates;
 mod clients;
 mod etcd_flags;
+mod join;
 mod kubeadm;
 mod membership;
 mod network;
@@ -98,6 +99,7 @@ fn steps(remedy: &Remedy, target: &Target<'_>) -> Vec<Step> {
         Remedy::AdvertiseOwnAddress { vip_url, local, side } => {
             address::advertise_own(target, vip_url, *local, *side)
         }
+        Remedy::JoinWith(right) => join::advertise(target, *right),
         Remedy::ChooseAddress { right } => etcd_flags::choose_address(target, right.as_ref()),
         Remedy::FreeAddress(address) => network::free_address(address),
         Remedy::EnableSanCheck => etcd_flags::enable_san_check(),

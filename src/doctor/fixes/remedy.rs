@@ -107,6 +107,8 @@ pub(in crate::doctor) enum Remedy {
     ChooseAddress {
         right: Option<Host>,
     },
+    /// The node has no etcd yet, and should advertise this address.
+    JoinWith(Option<IpAddr>),
     /// Another member's address is on this node too.
     FreeAddress(NodeAddress),
     EnableSanCheck,

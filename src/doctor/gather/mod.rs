@@ -53,6 +53,9 @@ pub(crate) async fn gather(request: &Request) -> Result<Node, RequestError> {
     let credentials = Credentials::read(&found.api_server, &mut collector);
     let resolver = Resolver::from_system(&mut collector.files);
     let dialler = Dialler { kernel: &kernel, resolver: &resolver, credentials: &credentials };
+    // The first use of the random generator seeds it, which takes about 0.1 s of CPU. On a starved
+    // node that would use up the first handshakes' time, and etcd would get the blame.
+    let _ = aws_lc_rs::rand::fill(&mut [0]);
     let (dials, status) = tokio::join!(
         links::dial_all(&dialler, &collector.node, &request.peers, started),
         sourcepin::status(found.config.as_ref()),

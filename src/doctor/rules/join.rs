@@ -62,7 +62,7 @@ fn unfit_to_advertise<'a>(
     let right = address_toward(facts, node, dial.map_or(address, |it| it.0));
     let summary = format!("{} {address}, {problem}.", who_advertises(joining));
     let finding = severity.finding(id, facts.place_of(node), summary).because(evidence);
-    Some(finding.remedy(Remedy::ChooseAddress { right: right.map(Into::into) }))
+    Some(finding.remedy(Remedy::JoinWith(right)))
 }
 
 /// A dial to `peer` leaves from `source`, which the new certificate will not cover.
@@ -99,7 +99,7 @@ fn other_source<'a>(
         .about(source)
         .because(dial)
         .because_all(node.network.route_to(peer).map(|route| format!("route: {route}")))
-        .remedy(Remedy::ChooseAddress { right: right.map(Into::into) })
+        .remedy(Remedy::JoinWith(right))
 }
 
 fn who_advertises(joining: &Joining) -> &'static str {

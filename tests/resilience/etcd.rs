@@ -137,14 +137,23 @@ fn etcd_blackholed_times_out_idle_and_busy_connections_and_fails_new_ones() {
 fn writes_go_on_while_5000_connections_drip_or_never_finish_their_opening() {
     const SLOW: usize = 5000;
     lab::run(|lab| {
-        let store = EtcdRig::start(lab, &config_with(&[("handshake: 100s", "handshake: 10s")]));
+        let store = EtcdRig::start(lab, CONFIG);
         let hello = store.tls().hello(VIP);
         let begin = |index: usize| {
             let mut tcp = TcpStream::connect(FRONTENDS[index % 2].address()).unwrap();
             tcp.write_all(&hello[..100]).unwrap();
             tcp
         };
-        let slow: Vec<_> = store.client.enter(|| (0..SLOW).map(begin).collect());
+        let open_all = || store.client.enter(|| (0..SLOW).map(begin).collect::<Vec<_>>());
+        let unfinished = open_all();
+        store.wait_count("connections_active", SLOW);
+        drop(store.sessions());
+        store.wait_count("connections_active", SLOW);
+        drop(unfinished);
+        store.wait_count("connections_active", 0);
+
+        store.reload("success", &config_with(&[("handshake: 100s", "handshake: 3s")]));
+        let slow = open_all();
         let all_cut = AtomicBool::new(false);
         thread::scope(|scope| {
             // At this pace half of them would drip on for longer than the test waits.
@@ -154,16 +163,11 @@ fn writes_go_on_while_5000_connections_drip_or_never_finish_their_opening() {
                     sleep(Duration::from_millis(500));
                 }
             });
-            let mut writes_among_all = 0;
-            eventually("every slow connection is timed out", || {
-                drop(store.sessions());
-                writes_among_all += usize::from(store.count("connections_active") >= SLOW);
-                store.count("connections_total{outcome=\"timed_out\"}") == SLOW
-            });
+            store.wait_count("connections_total{outcome=\"timed_out\"}", SLOW);
             all_cut.store(true, Relaxed);
-            assert!(writes_among_all > 0, "no write was made while all {SLOW} were open");
         });
         store.assert_outcome(slow[0].local_addr().unwrap(), "timed_out");
+        store.reload("success", CONFIG);
         store.assert_recovered();
     });
 }

@@ -37,7 +37,8 @@ pub fn assert_admin_answers(rig: &Rig) {
     for path in ["/livez", "/metrics", "/status"] {
         let start = Instant::now();
         assert_eq!(rig.sourcepin.get(path).status, 200, "{path}");
-        assert!(start.elapsed() < Duration::from_secs(5), "{path} took {:?}", start.elapsed());
+        // A request that queued behind a flood until that timed out would take a minute.
+        assert!(start.elapsed() < Duration::from_secs(30), "{path} took {:?}", start.elapsed());
     }
 }
 

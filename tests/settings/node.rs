@@ -16,7 +16,7 @@ const ADMIN: &str = "127.0.0.1:2391";
 pub struct Node {
     pub host: Host,
     pub ca: Ca,
-    _peer: std::net::TcpListener,
+    peer: std::net::TcpListener,
 }
 
 impl Node {
@@ -26,12 +26,15 @@ impl Node {
         let host =
             lab.host("master1", &[&format!("{ADDRESS}/16 metric 100"), &format!("{VIP}/22")]);
         let peer = lab.host("peer", &["192.168.9.152/16"]).listen(PEER);
-        Self { host, ca: Ca::new("etcd-ca"), _peer: peer }
+        Self { host, ca: Ca::new("etcd-ca"), peer }
     }
 
     /// The address that a dial to a peer leaves from.
     pub fn dial_source(&self) -> String {
-        self.host.connect(PEER).unwrap().local_addr().unwrap().ip().to_string()
+        let stream = self.host.connect(PEER).unwrap();
+        // A test that polls would otherwise fill the listener's queue.
+        self.peer.accept().unwrap();
+        stream.local_addr().unwrap().ip().to_string()
     }
 
     /// Writes a certificate for this node to `path`, and its key and CA beside it.

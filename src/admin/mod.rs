@@ -15,7 +15,7 @@ use http_body_util::Full;
 use hyper::header::{ALLOW, CONTENT_TYPE, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
-use hyper::{Method, Request, Response, StatusCode};
+use hyper::{Method, Request, Response, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
 use tokio::task::AbortHandle;
@@ -65,7 +65,7 @@ impl AdminServer {
 async fn serve(admin: Arc<AdminState>, stream: TcpStream, from: SocketAddr) {
     let service = service_fn(|request: Request<_>| {
         let (admin, (head, _)) = (&admin, request.into_parts());
-        async move { Ok::<_, Infallible>(route(admin, &head.method, head.uri.path(), from).await) }
+        async move { Ok::<_, Infallible>(route(admin, &head.method, &head.uri, from).await) }
     });
     let mut http = http1::Builder::new();
     http.keep_alive(false).half_close(true).max_buf_size(MAX_REQUEST);
@@ -74,13 +74,14 @@ async fn serve(admin: Arc<AdminState>, stream: TcpStream, from: SocketAddr) {
         .await;
 }
 
-async fn route(admin: &AdminState, method: &Method, path: &str, from: SocketAddr) -> Reply {
+async fn route(admin: &AdminState, method: &Method, uri: &Uri, from: SocketAddr) -> Reply {
     // OPTIONS is what haproxy's `option httpchk` sends unless it is told otherwise.
     if ![Method::GET, Method::HEAD, Method::OPTIONS].contains(method) {
         let mut refusal = reply(StatusCode::METHOD_NOT_ALLOWED, TEXT, "use GET\n");
         refusal.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD, OPTIONS"));
         return refusal;
     }
+    let path = uri.path();
     match path {
         "/livez" => health(Health::ok()),
         "/readyz" => health(admin.readiness()),
@@ -93,6 +94,9 @@ async fn route(admin: &AdminState, method: &Method, path: &str, from: SocketAddr
             reply(StatusCode::OK, "application/json", crate::text::inert_json(&json) + "\n")
         }
         "/records" => {
+            if uri.query() == Some("now") {
+                admin.refresher.refresh().await;
+            }
             reply(StatusCode::OK, "application/x-ndjson", admin.telemetry.recent_records())
         }
         _ => match path.strip_prefix("/readyz/").and_then(|name| admin.frontend(name)) {

@@ -12,7 +12,7 @@ use crate::config::Config;
 use crate::node::PinState;
 use crate::protection::{self, Incomplete};
 use crate::proxy::Frontend;
-use crate::sockets::{DialState, SocketView, SourceKind};
+use crate::sockets::{DialState, Refresher, SocketView, SocketWatcher, SourceKind};
 use crate::telemetry::{Telemetry, lock};
 
 const DRAINING: &str = "shutting down";
@@ -22,6 +22,7 @@ pub(crate) struct AdminState {
     pub(super) config: watch::Receiver<Arc<Config>>,
     pub(super) pins: watch::Receiver<PinState>,
     pub(super) sockets: watch::Receiver<SocketView>,
+    pub(super) refresher: Arc<Refresher>,
     pub(super) started: Instant,
     runtime: Mutex<RuntimeStatus>,
 }
@@ -56,13 +57,14 @@ impl AdminState {
         telemetry: Arc<Telemetry>,
         config: watch::Receiver<Arc<Config>>,
         pins: watch::Receiver<PinState>,
-        sockets: watch::Receiver<SocketView>,
+        sockets: &SocketWatcher,
     ) -> Arc<Self> {
         Arc::new(Self {
             telemetry,
             config,
             pins,
-            sockets,
+            sockets: sockets.view.clone(),
+            refresher: sockets.refresher.clone(),
             started: Instant::now(),
             runtime: Mutex::default(),
         })

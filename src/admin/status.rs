@@ -31,6 +31,9 @@ pub(crate) struct Status {
     /// The defaults let this program read the status of an older process.
     #[serde(default)]
     pub(crate) vips: Vec<VipStatus>,
+    /// How many connections from a VIP have reached an etcd directly since this process started.
+    #[serde(default)]
+    pub(crate) direct_from_vip: u64,
     /// What the route leaves alone although it may need the pin.
     #[serde(default)]
     pub(crate) notes: Vec<String>,
@@ -130,6 +133,7 @@ impl Status {
                 client_ports: inbound.client_ports.iter().copied().collect(),
             }),
             vips: vips.collect(),
+            direct_from_vip: admin.telemetry.metrics.direct_from_vip.get(),
             notes: pins.notes.clone(),
             sockets: admin.sockets.borrow().clone(),
             listeners: listeners.collect(),

@@ -142,12 +142,8 @@ impl App {
             threads.handshake.clone(),
         );
         threads.control.spawn(housekeeping(proxy.clone(), telemetry.clone()));
-        let admin_state = AdminState::new(
-            telemetry.clone(),
-            config.subscribe(),
-            pins.clone(),
-            sockets.view.clone(),
-        );
+        let admin_state =
+            AdminState::new(telemetry.clone(), config.subscribe(), pins.clone(), &sockets);
         tokio::spawn(protection::report(config.subscribe(), admin_state.clone()));
         let mut ports = Ports::new(threads, proxy.clone(), admin_state.clone(), telemetry.clone());
         ports.apply(ports.plan(&first)).await;

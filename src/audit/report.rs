@@ -64,9 +64,22 @@ struct Run {
 impl Inputs {
     pub(crate) fn sort(inputs: Vec<Input>) -> Result<Self, InputError> {
         let started = inputs.into_iter().map(|mut input| Ok((input.next_record()?, input)));
-        let mut inputs = started.collect::<Result<Vec<_>, _>>()?;
+        Ok(Self::in_order(started.collect::<Result<_, _>>()?))
+    }
+
+    /// Adds records that the other inputs may have too. The first release did not number its
+    /// lines, so its records would then count twice, and are left out.
+    pub(crate) fn with_latest(mut self, mut latest: Input) -> Result<Self, InputError> {
+        let first = latest.next_record()?;
+        if !self.has_records() || first.as_ref().is_some_and(|first| first.seq.is_some()) {
+            self.0.push((first, latest));
+        }
+        Ok(Self::in_order(self.0))
+    }
+
+    fn in_order(mut inputs: Vec<(Option<ParsedRecord>, Input)>) -> Self {
         inputs.sort_by_key(|(first, _)| first.as_ref().map(|first| (first.ts, first.seq)));
-        Ok(Self(inputs))
+        Self(inputs)
     }
 
     pub(crate) fn has_records(&self) -> bool {

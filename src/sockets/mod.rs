@@ -13,6 +13,7 @@ mod neighbours;
 mod pace;
 mod peers;
 mod record;
+mod refresh;
 mod scope;
 mod stranded;
 mod tracker;
@@ -20,5 +21,6 @@ mod view;
 mod watcher;
 
 pub(crate) use accepted::{AcceptedPeers, accepted_peers};
-pub(crate) use view::{DialState, PeerStatus, RejectedSource, SocketView, SourceKind, Translation};
+pub(crate) use refresh::Refresher;
+pub(crate) use view::{DialState, PeerStatus, RejectedSource, SocketView, SourceKind};
 pub(crate) use watcher::SocketWatcher;

@@ -16,6 +16,7 @@ use super::kernel::{KernelChannels, next_close};
 use super::members::{self, ResolvedMembers};
 use super::pace::ReadPace;
 use super::peers::PeerSummary;
+use super::refresh::{RefreshRequests, Refresher};
 use super::scope::{Scope, SocketRole};
 use super::stranded::Departures;
 use super::tracker::Tracker;
@@ -38,6 +39,7 @@ const STOP_WAIT: Duration = Duration::from_secs(2);
 /// A handle on the running task.
 pub(crate) struct SocketWatcher {
     pub(crate) view: watch::Receiver<SocketView>,
+    pub(crate) refresher: Arc<Refresher>,
     stop: oneshot::Sender<()>,
     task: JoinHandle<()>,
 }
@@ -46,6 +48,7 @@ struct Receivers {
     configs: watch::Receiver<Arc<Config>>,
     pins: watch::Receiver<PinState>,
     members: watch::Receiver<Arc<ResolvedMembers>>,
+    refreshes: RefreshRequests,
     stop: oneshot::Receiver<()>,
 }
 
@@ -76,14 +79,15 @@ impl SocketWatcher {
         thread.spawn(members::follow(configs.clone(), publish_members));
         let ((publish, view), (stop, stopped)) =
             (watch::channel(SocketView::default()), oneshot::channel());
-        let inputs = Receivers { configs, pins, members, stop: stopped };
+        let (refresher, refreshes) = Refresher::new();
+        let inputs = Receivers { configs, pins, members, refreshes, stop: stopped };
         let task = thread.spawn(async move {
             let kernel = connect(&publish).await;
             let config = inputs.configs.borrow().clone();
             Box::pin(WatchLoop::new(kernel, config, accepted, publish, telemetry).run(inputs))
                 .await;
         });
-        Self { view, stop, task }
+        Self { view, refresher: Arc::new(refresher), stop, task }
     }
 
     /// Records what has happened up to now, so that the `stop` mark leaves nothing out.
@@ -131,13 +135,14 @@ impl WatchLoop {
         }
     }
 
-    async fn run(mut self, Receivers { mut configs, mut pins, mut members, mut stop }: Receivers) {
+    async fn run(mut self, inputs: Receivers) {
+        let Receivers { mut configs, mut pins, mut members, mut refreshes, mut stop } = inputs;
         self.apply_config().await;
         // Notices wait in the kernel until there are pins and members to judge them by.
         let first_facts = async { tokio::join!(pins.changed(), members.changed()) };
         tokio::select! {
             _ = timeout(FIRST_FACTS_WAIT, first_facts) => {}
-            _ = &mut stop => return self.finish().await,
+            _ = &mut stop => return self.catch_up().await,
         }
         self.scope.members = members.borrow_and_update().clone();
         self.scope.set_pins(pins.borrow_and_update().pins());
@@ -145,7 +150,7 @@ impl WatchLoop {
             self.do_what_is_due().await;
             let due = self.next_due();
             tokio::select! {
-                _ = &mut stop => return self.finish().await,
+                _ = &mut stop => return self.catch_up().await,
                 Ok(()) = configs.changed() => {
                     self.scope.config = configs.borrow_and_update().clone();
                     self.apply_config().await;
@@ -162,6 +167,12 @@ impl WatchLoop {
                 () = self.kernel.address_events.changed(), if self.addresses_due.is_none() => {
                     self.addresses_due = Some(self.addresses_read + ADDRESS_INTERVAL);
                 }
+                Some(request) = refreshes.recv() => {
+                    self.pace.read_now();
+                    self.do_what_is_due().await;
+                    self.telemetry.mark_alive();
+                    drop(request);
+                }
                 first = next_close(&mut self.kernel.closes) => {
                     self.take_closes(first).await;
                     tokio::task::yield_now().await;
@@ -171,7 +182,8 @@ impl WatchLoop {
         }
     }
 
-    async fn finish(mut self) {
+    /// Records every connection that has opened or ended up to now.
+    async fn catch_up(&mut self) {
         self.read_table().await;
         self.take_all_closes().await;
     }

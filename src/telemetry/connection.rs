@@ -58,7 +58,7 @@ impl Telemetry {
             fields: Mutex::new(fields),
             bytes: Default::default(),
             bytes_known: AtomicBool::new(!meter.path.is_direct()),
-            checks_counted: AtomicBool::new(false),
+            is_counted: AtomicBool::new(false),
         };
         meter.active.inc();
         Connection { telemetry: self.clone(), state: Arc::new(state), ending: Ending::Open }
@@ -116,8 +116,14 @@ impl Connection {
 
     fn publish(&self, totals: Option<Totals>) {
         let mut failed = false;
-        if !self.state.checks_counted.swap(true, Relaxed) {
-            for check in &lock(&self.state.fields).checks {
+        if !self.state.is_counted.swap(true, Relaxed) {
+            let fields = lock(&self.state.fields);
+            let connected =
+                totals.as_ref().is_none_or(|it| it.outcome != Some(Outcome::DialFailed));
+            if connected && self.state.meter.path.is_direct() && fields.from_vip == Some(true) {
+                self.telemetry.metrics.direct_from_vip.inc();
+            }
+            for check in &fields.checks {
                 self.state.meter.count_check(check);
                 failed |= check.failed();
             }

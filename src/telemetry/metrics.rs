@@ -26,6 +26,7 @@ pub(crate) struct Metrics {
     pub(crate) route_repairs: Counter,
     pub(crate) sockets_destroyed: Counter,
     pub(crate) accept_errors: Counter,
+    pub(crate) direct_from_vip: Counter,
     pub(crate) peers: LabelledGauge,
     pub(crate) rejected_sources: LabelledGauge,
     pub(crate) protection_incomplete: LabelledGauge,
@@ -73,7 +74,11 @@ impl Metrics {
         build.get_or_create(&vec![("version", env!("CARGO_PKG_VERSION").to_owned())]).set(1);
         let metrics = Self {
             ready: add(r, "ready", "1 if /readyz succeeds"),
-            pinned: add(r, "pinned", "1 if an address is pinned and any route holds"),
+            pinned: add(
+                r,
+                "pinned",
+                "1 if an address is pinned, any route holds, and no NAT rule undoes it",
+            ),
             addresses: add(r, "pinned_address_info", "The pinned addresses"),
             route_repairs: add(r, "route_repairs", "Times that the rule or route was put right"),
             sockets_destroyed: add(r, "sockets_destroyed", "Peer sockets whose address had left"),
@@ -95,6 +100,11 @@ impl Metrics {
             checks: add(r, "checks", "Checks made, by verdict"),
             probes: add(r, "probes", "Connections that sent nothing, or only a PROXY header"),
             accept_errors: add(r, "accept_errors", "Failed accepts, as when descriptors run out"),
+            direct_from_vip: add(
+                r,
+                "direct_from_vip",
+                "Connections from a VIP straight to an etcd",
+            ),
             records_dropped: add(
                 r,
                 "records_dropped",

@@ -50,7 +50,8 @@ pub(super) struct ConnectionState {
     pub(super) fields: Mutex<ConnectionFields>,
     pub(super) bytes: [AtomicU64; 2],
     pub(super) bytes_known: AtomicBool,
-    pub(super) checks_counted: AtomicBool,
+    /// The metrics have its checks and its source, which count only at its first record.
+    pub(super) is_counted: AtomicBool,
 }
 
 /// One line. It is turned into text only where it is wanted, off the relay's thread.

@@ -157,6 +157,15 @@ impl Telemetry {
         }
     }
 
+    /// Writes an `alive` mark before it is due, after the mark of any loss up to now.
+    pub(crate) fn mark_alive(&self) {
+        self.write_due_marks();
+        let mut marks = lock(&self.marks);
+        if marks.coverage.is_some() {
+            self.write_mark(&mut marks, MarkKind::Alive, None);
+        }
+    }
+
     /// Writes the `stop` mark. Only the `close` records of connections that are cut may follow it.
     pub(crate) fn prepare_to_stop(&self) {
         let mut stream = lock(&self.stream);

@@ -347,3 +347,30 @@ fn with_no_file_it_reads_this_nodes_own_records() {
         assert_fields(gap, json!({"reason": "not_running", "to": restarted.marks()[0]["ts"]}));
     });
 }
+
+#[test]
+fn with_no_file_the_running_process_accounts_for_the_time_up_to_now() {
+    lab::run(|lab| {
+        Command::new("mount").args(["-t", "tmpfs", "lab", "/var/log"]).run();
+        let (node, peer) = node_and_peer(lab);
+        serve(&node, "192.168.9.150:2379");
+        let shim = Sourcepin::start(&node, &config(&node, "", "inbound:"));
+        let member = peer.connect_from(PEER, "192.168.9.150:2379").unwrap();
+        shim.record_of("open", member.local_addr().unwrap());
+        let log = "/var/log/pods/kube-system_sourcepin-node_1234/sourcepin/0.log";
+        lab::write(log, shim.stdout());
+        let up_to_now = |file: &str| -> Value {
+            let audit = command(&node, &format!("audit --json --until now {file}"));
+            serde_json::from_str(&audit.stdout).unwrap()
+        };
+        assert_eq!(up_to_now(log)["covered"], false, "the log alone ends too early");
+        let clean = up_to_now("");
+        assert_eq!((&clean["passed"], &clean["totals"]["connections"]), (&json!(true), &json!(1)));
+
+        // It stays open, and is not given the time to show in a periodic read of the socket table.
+        let just_opened = greet(&peer, "192.168.9.150:2379");
+        let report: Value = serde_json::from_str(&command(&node, "audit --json").stdout).unwrap();
+        assert_eq!(report["from_vip"][0]["client"], json!(just_opened.local_addr().unwrap()));
+        assert_fields(&report, json!({"covered": true, "passed": false}));
+    });
+}

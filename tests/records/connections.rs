@@ -158,6 +158,8 @@ fn inbound_is_recorded_only_when_asked_and_only_from_the_network() {
                 json!({"verdict": verdict, "subject": source}),
             );
         }
+        assert_eq!(shim.metric("sourcepin_direct_from_vip_total"), Some(2.0));
+        wait_screen(&shim, &["from vip 2 direct"]);
         stop(&mut shim);
         assert_eq!(closes(&shim, "inbound").len(), 4);
     });

@@ -100,7 +100,7 @@ fn closes(host: &Host, config: &str, span: Duration) {
     }
     let ([program, machine, _], [program_with, machine_with, _]) = (medians[0], medians[1]);
     println!(
-        "With sourcepin the program uses {:+.1}% CPU, and the machine {:+.1}% of a core.",
+        "With sourcepin the program uses {:+.1}% CPU (target 3), and the machine {:+.1}% of a core.",
         (program_with / program - 1.0) * 100.0,
         (machine_with - machine) * f64::from(CLOSES_PER_SECOND) / 1e4,
     );

@@ -98,23 +98,23 @@ fn named_inputs(files: &[PathBuf]) -> Result<Inputs, InputError> {
     Inputs::sort(files.iter().map(open).collect::<Result<_, _>>()?)
 }
 
-/// A process that neither kubelet nor systemd runs has only the records that it keeps itself.
+/// The logs, and the running process's latest records, which it first brings up to the present.
 fn own_inputs() -> Result<Inputs, InputError> {
-    let logs = Inputs::sort(own_logs()?)?;
-    if logs.has_records() {
-        return Ok(logs);
-    }
-    let (admin, mut recent) = (Config::DEFAULT_ADMIN, Default::default());
+    let (admin, mut latest) = (Config::DEFAULT_ADMIN, None);
     block_on(async {
-        let what = "neither the pod's log nor the journal has records";
-        match crate::admin::get(admin, "/records").await {
-            Ok(records) => {
-                warn(format_args!("{what}, so only the latest are read, from {admin}"));
-                recent = records;
-            }
-            Err(_) => warn(format_args!("{what}, and {admin} does not answer; name a file")),
-        }
+        latest = crate::admin::get(admin, "/records?now").await.ok();
         Exit::Fine
     });
-    Inputs::sort(vec![Input::new(admin.to_string(), Cursor::new(recent))?])
+    let logs = Inputs::sort(own_logs()?)?;
+    if !logs.has_records() {
+        let what = "neither the pod's log nor the journal has records";
+        match latest {
+            Some(_) => warn(format_args!("{what}, so only the latest are read, from {admin}")),
+            None => warn(format_args!("{what}, and {admin} does not answer; name a file")),
+        }
+    }
+    match latest {
+        Some(records) => logs.with_latest(Input::new(admin.to_string(), Cursor::new(records))?),
+        None => Ok(logs),
+    }
 }

@@ -71,6 +71,10 @@ impl Screen {
         self.field("inbound", BOLD, &inbound);
         let vips = status.vips.iter().map(|vip| format!("{} (from {})", vip.address, vip.origin));
         self.field("vips", BOLD, &list(vips));
+        if let count @ 1.. = status.direct_from_vip {
+            let text = format!("{count} direct since the start; `sourcepin audit` lists them");
+            self.field("from vip", YELLOW, &text);
+        }
         self.field("config", BOLD, &status.config);
         if let Some(why) = &status.reload_error {
             self.field("reload", RED, &format!("refused, so the old config is in use: {why}"));

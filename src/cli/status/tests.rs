@@ -45,6 +45,7 @@ fn a_healthy_member_beside_an_unprotected_holder() {
             "address": "192.168.9.153", "kind": "vip", "dials": 212,
             "member": "k8s-master1", "member_address": "192.168.9.150",
         }],
+        "direct_from_vip": 212,
         "connection_count": 2, "connections": [dial, dial], "failed_checks": [rejected, rejected],
     }));
     insta::assert_snapshot!(screen);

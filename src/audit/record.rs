@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 
 use super::time::Time;
-use crate::telemetry::Coverage;
+use crate::telemetry::{Coverage, MarkKind, Path, Verdict};
 
 /// The longest host name. Longer text is cut, so that what is kept of a record has a fixed limit.
 const MAX_TEXT: usize = 253;
@@ -66,6 +66,22 @@ struct Envelope {
 }
 
 impl ParsedRecord {
+    pub(super) fn is_connection(&self) -> bool {
+        matches!(&*self.event.0, "open" | "close")
+    }
+
+    /// False if a word that decides the audit is not one that sourcepin writes. Such a line would
+    /// otherwise count as covered, while its connection went uncounted or seemed harmless.
+    fn is_understood(&self) -> bool {
+        let has_known_words = if self.is_connection() {
+            self.path.as_ref().is_some_and(|path| path.0.parse::<Path>().is_ok())
+                && self.checks.iter().all(|check| check.verdict.0.parse::<Verdict>().is_ok())
+        } else {
+            self.event.0.parse::<MarkKind>().is_ok()
+        };
+        self.v == 1 && has_known_words
+    }
+
     pub(super) fn began(&self) -> Time {
         self.ts.minus(Duration::from_millis(self.duration_ms.unwrap_or(0)))
     }
@@ -91,7 +107,7 @@ impl ParsedLine {
         // A prefix may have braces of its own, as Loki's labels do.
         let mut next = take_object::<ParsedRecord>(&mut text, "{\"v\":");
         while let Some(record) = next.take().or_else(|| take_object(&mut text, "{")) {
-            if record.v == 1 {
+            if record.is_understood() {
                 self.records.push_back(record);
             } else {
                 self.is_damaged = true;

@@ -170,9 +170,10 @@ impl<F: FnMut(&AuditedConnection)> Audit<F> {
         });
         if run.history.add(&record) {
             self.span = Some(self.span.unwrap_or(record.ts.into()).hull(record.ts.into()));
-            match &*record.event.0 {
-                "open" | "close" => self.add_connection(&mut run, record),
-                _ => self.add_mark(&run, record),
+            if record.is_connection() {
+                self.add_connection(&mut run, record);
+            } else {
+                self.add_mark(&run, record);
             }
         }
         if self.runs.len() >= MAX_RUNS {

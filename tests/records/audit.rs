@@ -261,6 +261,20 @@ fn every_way_of_keeping_the_log_gives_the_same_report() {
 }
 
 #[test]
+fn a_line_with_an_altered_word_leaves_its_time_uncovered() {
+    let mut rejected = from_vip("inbound");
+    rejected["checks"] = json!([{"name": "source_san", "verdict": "fail"}]);
+    let log = Log::start("a", "master1", 0).close(1, 1, rejected).stop(2);
+    for (word, altered) in
+        [(":\"close\"", ":\"Close\""), (":\"inbound\"", ":\"inbound \""), (":\"fail\"", ":\"\"")]
+    {
+        let report = report(&[log.replace(word, altered)], "");
+        assert_eq!(gaps(&report), ["master1 records_lost 00:00:00 00:02:00"], "{altered}");
+        assert_eq!(report["damaged_lines"], 1);
+    }
+}
+
+#[test]
 fn a_question_about_the_present_is_told_that_the_records_end_earlier() {
     let log = Log::start("a", "master1", 0).stop(10).replace("2026-", "2020-");
     let warning = "the time since then is not audited";

@@ -20,6 +20,7 @@ fn debians_etcd_is_pinned_at_boot_by_the_package_and_by_install() {
         let vm = debian_server(lab, &peers).boot_systemd();
         assert_eq!(vm.run("stat --file-system --format %T /sys/fs/cgroup"), "cgroup2fs");
         peers.wait_rejection();
+        stop_etcd(&vm);
 
         vm.run("dpkg --install /opt/lab/sourcepin.deb");
         vm.run("install -D -m 644 /usr/share/sourcepin/config.yaml /etc/sourcepin/config.yaml");
@@ -27,6 +28,7 @@ fn debians_etcd_is_pinned_at_boot_by_the_package_and_by_install() {
         peers.assert_pinned_through_a_reboot(&vm);
         vm.wait_until("sourcepin status");
         assert_audit_finds_the_records(&vm);
+        stop_etcd(&vm);
         assert_the_pin_outlasts_networkd(&vm);
 
         vm.run("dpkg --purge sourcepin; rm -rf /etc/sourcepin");
@@ -40,6 +42,7 @@ fn debians_etcd_is_pinned_at_boot_by_the_package_and_by_install() {
         vm.run("echo 'version: [' >/etc/sourcepin/config.yaml");
         vm.reboot();
         peers.wait_rejection();
+        stop_etcd(&vm);
         vm.run("sourcepin uninstall --purge --force");
         assert_eq!(vm.run("systemctl list-unit-files --no-legend | grep sourcepin || true"), "");
     });
@@ -62,6 +65,11 @@ fn a_kubeadm_master_is_pinned_before_kubelet_starts() {
         vm.run("mv /opt/lab/sourcepin.yaml /etc/kubernetes/manifests");
         vm.wait_until("sourcepin status");
     });
+}
+
+/// Its handshakes take most of an emulated processor. It starts again with the next boot.
+fn stop_etcd(vm: &Vm) {
+    vm.run("systemctl stop --no-block etcd; systemctl kill --signal KILL etcd || true");
 }
 
 /// Given no file, `audit` asks the journal.
@@ -174,7 +182,8 @@ impl Peers {
                      }}
                  }}"
             ));
-            peer.start();
+            // Each heartbeat to a member that is not connected costs the guest a handshake.
+            peer.set("heartbeat-interval", "1000").set("election-timeout", "30000").start();
         }
         Self { cluster }
     }

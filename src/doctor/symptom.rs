@@ -72,7 +72,7 @@ pub(crate) enum Symptom {
     ProxyRefused(Party),
     CannotBind(Host),
     /// A listen URL has a name, where etcd takes only an address.
-    ListensOnName(Host),
+    ListensOnName(Option<Host>),
     /// Talos has found no address of the node for etcd to use.
     NoAddressChosen,
     /// A joiner's `--initial-cluster` is not the stored member list.
@@ -179,6 +179,8 @@ pub(crate) enum Client {
     Curl,
     Patroni,
     Prometheus,
+    /// kubelet's liveness or readiness probe, which cannot present a certificate.
+    Probe,
     /// etcd's own HTTP gateway, which dials with the server certificate.
     Gateway,
 }
@@ -232,9 +234,8 @@ impl Symptom {
         match self {
             Self::SourceRefused { source, .. } => source.map(Host::Ip),
             Self::MaskedSourceRefused { source, .. } => source.clone(),
-            Self::NotCovered { wanted: host, .. }
-            | Self::CannotBind(host)
-            | Self::ListensOnName(host) => Some(host.clone()),
+            Self::NotCovered { wanted: host, .. } | Self::CannotBind(host) => Some(host.clone()),
+            Self::ListensOnName(name) => name.clone(),
             Self::NotAMember { expected: url, .. } | Self::PeerUrlTaken(Some(url)) => {
                 Some(url.host.clone())
             }

@@ -131,11 +131,13 @@ fn is_loopback(urls: &[Url]) -> bool {
     urls.iter().all(|url| url.host.is_loopback())
 }
 
-pub(super) fn listen_on_address(target: &Target<'_>, name: &Host) -> Vec<Step> {
+pub(super) fn listen_on_address(target: &Target<'_>, name: Option<&Host>) -> Vec<Step> {
+    let shown = name.map_or("the name".to_owned(), Host::to_string);
     let action = format!(
         "Give --listen-peer-urls and --listen-client-urls the node's address or 0.0.0.0 in place \
-         of {name}. The advertised URLs may keep the name"
+         of {shown}. The advertised URLs may keep the name"
     );
+    let Some(name) = name else { return vec![Step::new(action).restarting_etcd()] };
     vec![edit_listeners(target, &action, name, Some(Ipv4Addr::UNSPECIFIED.into()))]
 }
 

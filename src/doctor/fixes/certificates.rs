@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use super::clients;
 use super::etcd_flags::{self, Rancher};
 use super::remedy::Certificate;
 use super::shell::{path, plain_host};
@@ -240,6 +241,11 @@ pub(super) fn inspect(target: &Target<'_>, certificate: &Certificate) -> Vec<Ste
         .alternative(),
     ];
     steps.splice(1..1, renewal);
+    if certificate.role() == Role::Server {
+        let give_ca = only_when("If the certificate is right", clients::give_ca(target));
+        let before_last = steps.len() - 1;
+        steps.splice(before_last..before_last, alternatively(give_ca));
+    }
     // A certificate that the distribution made is seldom wrong in anything but its addresses.
     if target.generates_flags() && certificate.role() != Role::ApiClient {
         let condition =

@@ -37,7 +37,7 @@ fn setting_names(target: &Target<'_>) -> Option<SettingNames> {
         ),
         Client::Etcdctl => ("the etcdctl command", ["--endpoints", "--cacert", "--cert", "--key"]),
         Client::Curl => ("the curl command", ["the URL", "--cacert", "--cert", "--key"]),
-        Client::Gateway => return None,
+        Client::Gateway | Client::Probe => return None,
         Client::EtcdctlV2 => {
             ("the etcdctl command", ["--endpoints", "--ca-file", "--cert-file", "--key-file"])
         }
@@ -78,6 +78,13 @@ pub(super) fn give_ca(target: &Target<'_>) -> Vec<Step> {
 }
 
 pub(super) fn give_certificate(target: &Target<'_>) -> Vec<Step> {
+    if target.client == Some(Client::Probe) {
+        let action = "Give etcd a plain metrics port, and point the pod's probes at it with the \
+                      scheme HTTP: kubelet cannot present a certificate. Anyone who can reach the \
+                      pod can then read the metrics";
+        let setting = "--listen-metrics-urls=http://0.0.0.0:2381";
+        return vec![Step::new(action).set(setting).restarting_etcd()];
+    }
     let action = "Give it a client certificate and key from the CA in etcd's --trusted-ca-file, \
                   with the key usage clientAuth";
     let Some(names) = setting_names(target) else {
@@ -164,17 +171,25 @@ pub(super) fn cover_endpoint(
 
 /// etcdctl dials loopback in plain text unless it is told otherwise.
 pub(super) fn give_endpoints(target: &Target<'_>) -> Step {
+    let action = "If etcd runs, and the client was left to its default of loopback, give it a URL \
+                  from etcd's --advertise-client-urls (etcdctl: --endpoints). For https://, give it";
+    with_tls_files(target, action)
+}
+
+/// etcdctl reports a failed handshake only as a time-out.
+pub(super) fn use_tls(target: &Target<'_>) -> Step {
+    with_tls_files(target, "If etcd serves TLS, give the command https:// endpoints, and")
+}
+
+/// `lead` is the sentence up to the names of the client's TLS settings.
+fn with_tls_files(target: &Target<'_>, lead: &str) -> Step {
     let (ca, cert, key) = setting_names(target)
         .map_or(("--cacert", "--cert", "--key"), |names| (names.ca, names.cert, names.key));
     let file = target.files(&Certificate::Of(Role::Server));
     let files = file.iter().flat_map(|it| [(ca, &it.ca), (cert, &it.cert), (key, &it.key)]);
-    Step::new(format!(
-        "If etcd runs, and the client was left to its default of loopback, give it a URL from \
-         etcd's --advertise-client-urls (etcdctl: --endpoints). For https://, give it `{ca}`, \
-         `{cert}` and `{key}` too"
-    ))
-    .on(CLIENT)
-    .set_all(files.map(|(name, file)| file_setting(target, name, file)))
+    Step::new(format!("{lead} `{ca}`, `{cert}` and `{key}` too"))
+        .on(CLIENT)
+        .set_all(files.map(|(name, file)| file_setting(target, name, file)))
 }
 
 pub(super) fn upgrade() -> Vec<Step> {
@@ -266,7 +281,14 @@ pub(super) fn change_scheme(
     } else {
         Vec::new()
     };
-    [vec![step], credentials].concat()
+    // These clients go on to the URLs that the members advertise, whatever they were given.
+    let follows_members = matches!(target.client, Some(Client::EtcdctlV2 | Client::Patroni));
+    let advertise = follows_members.then(|| {
+        Step::new(format!("If --advertise-client-urls has {wrong}, change that to {right}"))
+            .on(&right.host)
+            .restarting_etcd()
+    });
+    [vec![step], credentials, advertise.into_iter().collect()].concat()
 }
 
 pub(super) fn find_plaintext_url(target: &Target<'_>) -> Vec<Step> {

@@ -126,7 +126,7 @@ pub(super) fn remove_stale(target: &Target<'_>, host: Option<&Host>) -> Step {
     .on("a working member")
 }
 
-pub(super) fn match_stored(target: &Target<'_>) -> Vec<Step> {
+pub(super) fn match_stored(target: &Target<'_>, is_list_whole: bool) -> Vec<Step> {
     let stale = Step::new(
         "If `etcdctl member list` shows a member that is gone or never started, remove it with \
          `etcdctl member remove`; if it shows a wrong URL, correct that with `etcdctl member update`",
@@ -142,7 +142,8 @@ pub(super) fn match_stored(target: &Target<'_>) -> Vec<Step> {
     });
     let action = "Give --initial-cluster exactly the stored members, the joiner among them under its \
                   own --name (`etcdctl member add` it first if it is missing)";
-    let setting = (!target.members.is_empty()).then(|| flag("initial-cluster", entries));
+    let setting =
+        (is_list_whole && !target.members.is_empty()).then(|| flag("initial-cluster", entries));
     vec![
         Step::new(action).on("the joining member").set_all(setting).restarting_etcd(),
         stale.alternative(),
@@ -170,7 +171,8 @@ pub(super) fn match_initial_cluster(target: &Target<'_>, conflict: &FlagConflict
         entries.iter().filter(|(name, _)| is_own(name)).map(|(_, url)| url).collect();
     let at_own_url = entries.iter().find(|(_, url)| advertised.contains(url)).map(|(name, _)| name);
     let is_default = advertised.iter().all(|url| url.host.is_loopback());
-    let setting = if is_default && own.iter().any(|url| !url.host.is_loopback()) {
+    let is_unset = advertised.is_empty() && !etcd.listen_peer_urls.is_empty() && !own.is_empty();
+    let setting = if is_unset || (is_default && own.iter().any(|url| !url.host.is_loopback())) {
         Some(flag("initial-advertise-peer-urls", own))
     } else if let Some(name) = at_own_url.filter(|_| own.is_empty()) {
         Some(flag("name", [name]))

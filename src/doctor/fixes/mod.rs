@@ -90,7 +90,7 @@ fn steps(remedy: &Remedy, target: &Target<'_>) -> Vec<Step> {
             address::listen_beyond_loopback(target, host, *side)
         }
         Remedy::ExposeMetrics(host) => etcd_flags::expose_metrics(target, host),
-        Remedy::ListenOnAddress(name) => address::listen_on_address(target, name),
+        Remedy::ListenOnAddress(name) => address::listen_on_address(target, name.as_ref()),
         Remedy::ReplaceEndpoints(list) => clients::replace_endpoints(target, list),
         Remedy::RemoveBootstrapAnnotation => clients::remove_bootstrap_annotation(),
         Remedy::RestoreAddress { absent, local, seems_floating } => {
@@ -104,7 +104,9 @@ fn steps(remedy: &Remedy, target: &Target<'_>) -> Vec<Step> {
         Remedy::FreeAddress(address) => network::free_address(address),
         Remedy::EnableSanCheck => etcd_flags::enable_san_check(),
         Remedy::StorePeerUrls { member, urls } => membership::correct_urls(target, member, urls),
-        Remedy::MatchStoredMembers => membership::match_stored(target),
+        Remedy::MatchStoredMembers { is_list_whole } => {
+            membership::match_stored(target, *is_list_whole)
+        }
         Remedy::MatchInitialCluster(conflict) => {
             membership::match_initial_cluster(target, conflict)
         }

@@ -33,22 +33,36 @@ pub(super) fn reach(target: &Target<'_>, server: &Party, obstacle: Obstacle) -> 
     let is_etcdctl = matches!(target.client, Some(Client::Etcdctl | Client::EtcdctlV2));
     match obstacle {
         Obstacle::NoSuchName => {
-            let lookup = remote.and_then(plain_host).and_then(|name| shell(format!("getent hosts '{name}'")));
+            let lookup = remote
+                .and_then(plain_host)
+                .and_then(|name| shell(format!("getent hosts '{name}'")));
             let action = "Add the name to DNS or /etc/hosts. A pod's name needs a headless Service with \
                           `publishNotReadyAddresses: true`";
-            [Step::new(action).on("the node that dials").run_all(lookup)].into_iter().chain(stale).collect()
+            [Step::new(action).on("the node that dials").run_all(lookup)]
+                .into_iter()
+                .chain(stale)
+                .collect()
         }
-        Obstacle::Mute => vec![there(
-            Step::new("See what has the port. If it is etcd, read its log, and see that DNS answers there")
-                .run_all(listening),
-        )],
+        Obstacle::Mute => {
+            let holder = "See what has the port. If it is etcd, read its log, and see that it is not \
+                          overloaded and that DNS answers there";
+            let mtu = "If small packets pass and large ones do not, lower the MTU on both nodes to \
+                       what the path carries. The handshake is the first to send full-sized packets";
+            vec![there(Step::new(holder).run_all(listening)), Step::new(mtu).alternative()]
+        }
+        Obstacle::NoReply if port == 2380 && server.side == Some(Side::Client) => {
+            let action =
+                "Dial etcd's client port, which is usually 2379. Port 2380 is for its peers";
+            vec![Step::new(action).on("the client"), clients::use_tls(target)]
+        }
         Obstacle::NoReply => {
             let quorum = Step::new(format!(
                 "If etcd runs, see that the firewall admits port {port} from the client and port 2380 \
                  between members: without a quorum it answers no one. Its log shows a refused \
                  handshake, which a client reports only as a time-out"
             ));
-            [stopped, there(quorum.alternative())].into_iter().chain(stale).collect()
+            let tls = is_etcdctl.then(|| clients::use_tls(target).alternative());
+            [stopped, there(quorum.alternative())].into_iter().chain(tls).chain(stale).collect()
         }
         Obstacle::Refused if remote.is_none() && port == LEGACY_CLIENT_PORT => {
             vec![clients::give_endpoints(target), stopped.on("etcd's node").alternative()]

@@ -86,7 +86,7 @@ pub(in crate::doctor) enum Remedy {
     /// The metrics port is on loopback, and is scraped at this host.
     ExposeMetrics(Host),
     /// A listen URL has this name in place of an address.
-    ListenOnAddress(Host),
+    ListenOnAddress(Option<Host>),
     /// The list as it should be: without repeats and stale entries.
     ReplaceEndpoints(EndpointList),
     RemoveBootstrapAnnotation,
@@ -117,7 +117,10 @@ pub(in crate::doctor) enum Remedy {
         urls: Vec<Url>,
     },
     /// A joiner's `--initial-cluster` is not the stored member list.
-    MatchStoredMembers,
+    /// `is_list_whole` is false where the list was read from a line that is cut short.
+    MatchStoredMembers {
+        is_list_whole: bool,
+    },
     /// `--initial-cluster` and `--initial-advertise-peer-urls` disagree.
     MatchInitialCluster(FlagConflict),
     /// The cluster still has a member at this host that is gone, or that is to join anew.

@@ -93,7 +93,7 @@ impl Commands {
 /// The program and its arguments. Prose names these programs too, with no argument after them.
 fn program_in<'a>(words: &'a [&'a str]) -> Option<(Client, &'a [&'a str])> {
     words.iter().enumerate().find_map(|(at, word)| {
-        let program = match word.rsplit(['/', '#', '$']).next()? {
+        let program = match word.rsplit(['/', '#', '$', '>']).next()? {
             "etcdctl" => Client::Etcdctl,
             "curl" => Client::Curl,
             _ => return None,

@@ -58,6 +58,7 @@ pub(super) enum Cue {
     NoRoute,
     TimedOut,
     NoSuchHost,
+    HandshakeStalled,
     NoReply,
     Proxy,
     ProxyStatus,
@@ -97,7 +98,8 @@ pub(super) const PHRASES: &[(Cue, &[&str])] = &[
         "Failed", "failed", "x509:", "tls:", "unhealthy", "Unable to", "Traceback", "Exception",
         "deadline exceeded", "timed out", "panic:", "[error]", "error ", "FAILURE", "FATAL", "fatal",
         "bind: ", "annot ", "ould not ", "ouldn't ", "unable to", "refused", "denied", "invalid",
-        "mismatch", "has already been", "permanently removed", "exceeded",
+        "mismatch", "has already been", "permanently removed", "because it was removed",
+        "exceeded",
     ]),
 
     (Cue::Rejected, &["rejected connection"]),
@@ -183,9 +185,10 @@ pub(super) const PHRASES: &[(Cue, &[&str])] = &[
         "dial tcp: lookup ", "Name or service not known", "failure in name resolution",
         "Could not resolve host", "NameResolutionError",
     ]),
+    (Cue::HandshakeStalled, &["TLS handshake timeout"]),
     (Cue::NoReply, &[
         "context deadline exceeded", "exceeded header timeout", "Client.Timeout exceeded",
-        "TLS handshake timeout", "ReadTimeoutError", "timed out when dialing",
+        "ReadTimeoutError", "timed out when dialing",
     ]),
     (Cue::Proxy, &["proxyconnect"]),
     // Go reports a proxy's answer to CONNECT as its bare status text.

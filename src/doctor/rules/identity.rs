@@ -16,9 +16,10 @@ pub(super) fn address_not_local<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>
     for seen in facts.observations() {
         let (absent, what, severity): (Host, _, _) = match (&seen.event.symptom, seen.node) {
             (Symptom::ListensOnName(name), node) => {
-                let summary = format!(
-                    "etcd is told to listen on the name {name}, and takes only an address there."
-                );
+                let shown =
+                    name.as_ref().map_or("a name".to_owned(), |it| format!("the name {it}"));
+                let summary =
+                    format!("etcd is told to listen on {shown}, and takes only an address there.");
                 let finding = Error.finding(AddressNotLocal, facts.place_of(node), summary);
                 out.push(finding.seen(seen.event).remedy(Remedy::ListenOnAddress(name.clone())));
                 continue;

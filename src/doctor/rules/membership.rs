@@ -45,7 +45,9 @@ pub(super) fn peer_url_mismatch<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>
                 Error
                     .finding(PeerUrlMismatch, place, summary)
                     .because_all(facts.members.iter().map(|it| format!("stored: {}", describe(it))))
-                    .remedy(Remedy::MatchStoredMembers)
+                    .remedy(Remedy::MatchStoredMembers {
+                        is_list_whole: !is_cut_in_list(seen.event),
+                    })
                     .may_follow(Relation::Anywhere, &[PeerUrlMismatch])
             }
             Symptom::FlagsDisagree(conflict) => {
@@ -108,6 +110,11 @@ fn not_a_node_address<'a>(facts: &'a Facts, strays: &[Host], unused: &[Host]) ->
         .finding(PeerUrlMismatch, facts.locate(right, None), summary)
         .remedy(Remedy::ChooseAddress { right: unused.first().cloned() })
         .remedy(Remedy::Alternative(remove.into()))
+}
+
+/// etcd's error has the removed members after the present ones.
+fn is_cut_in_list(refusal: &Event) -> bool {
+    refusal.evidence.contains("Members:[") && !refusal.evidence.contains("RemovedMemberIDs")
 }
 
 fn is_on_loopback(member: &Member) -> bool {

@@ -109,7 +109,10 @@ impl Dial<'_> {
         Some(if is_from_proxy {
             Symptom::ProxyRefused(self.server)
         } else if let Some(obstacle) = self.obstacle() {
-            Symptom::Unreachable(self.server, obstacle)
+            // A client may have been given the peer port.
+            let is_client = cues.has(Cue::ClientCall) || self.command.is_some();
+            let side = if is_client { Some(Side::Client) } else { self.server.side };
+            Symptom::Unreachable(Party { side, ..self.server }, obstacle)
         } else if cues.has(Cue::Closed) && self.is_plain_text() {
             Symptom::WrongScheme { server: self.server, serves_tls: true }
         } else if cues.has(Cue::Closed) && cues.is_peer_dial() {
@@ -128,6 +131,7 @@ impl Dial<'_> {
             (Cue::Refused, Obstacle::Refused),
             (Cue::NoRoute, Obstacle::NoRoute),
             (Cue::TimedOut, Obstacle::TimedOut),
+            (Cue::HandshakeStalled, Obstacle::Mute),
             (Cue::NoReply, Obstacle::NoReply),
         ])?;
         // A read or a write that fails is a slow peer or a lost connection, not a missing one.
@@ -166,7 +170,9 @@ fn server(line: &str, cues: Cues, command: Option<&Command>) -> Option<Party> {
     };
     let found = ["dial tcp ", "connect to {", "Failed to dial "].into_iter().find_map(marked);
     let found = found.or_else(|| url_before(&line[..error])).or_else(|| python_pool(line));
-    let (mut host, port) = found.or_else(|| marked("->")).or_else(only_endpoint).unzip();
+    let unhealthy = || scan::authority(line.split_once(" is unhealthy: ")?.0.rsplit(' ').next()?);
+    let (mut host, port) =
+        found.or_else(unhealthy).or_else(|| marked("->")).or_else(only_endpoint).unzip();
     if let Some(name) = after(line, "dial tcp: lookup ") {
         host = scan::host(name);
     }
@@ -198,6 +204,8 @@ pub(in crate::doctor::paste) fn client(line: &str, cues: Cues) -> Option<Client>
     let is_grpc_dial = cues.has(Cue::GrpcDial) || has(&["; please retry"]);
     if cues.has(Cue::Patroni) || has(&["patroni"]) {
         Some(Client::Patroni)
+    } else if has(&["probe failed"]) {
+        Some(Client::Probe)
     } else if has(&["/metrics", "scrape", "Scrape"]) {
         Some(Client::Prometheus)
     } else if is_grpc_dial && has(&["WARNING: 20", " etcd[", " etcd: ", "zapgrpc", "grpclog/"]) {

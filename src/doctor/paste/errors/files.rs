@@ -35,7 +35,7 @@ pub(super) fn unusable(line: &str, cues: Cues, is_etcdctls: bool) -> Option<Symp
             Cue::ClientCall,
         ])
         // A host name in the journal's prefix can have "etcd" in it too.
-        || after(line, "]: ").unwrap_or(line).contains("etcd")
+        || Cues::of(after(line, "]: ").unwrap_or(line)).has(Cue::Etcd)
         || (path.is_empty() && is_bare(line));
     (is_ours && path.len() < 256).then(|| Symptom::UnusableFile(part, PathBuf::from(path), problem))
 }

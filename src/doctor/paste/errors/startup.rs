@@ -27,8 +27,8 @@ pub(super) fn refusal(line: &str, cues: Cues) -> Option<Symptom> {
     } else if cues.has(Cue::NoAddressChosen) {
         Some(Symptom::NoAddressChosen)
     } else if cues.has(Cue::ListensOnName) {
-        let (name, _) = scan::authority(after(line, "for binding")?)?;
-        Some(Symptom::ListensOnName(name))
+        let name = after(line, "for binding").and_then(scan::authority);
+        Some(Symptom::ListensOnName(name.map(|(name, _)| name)))
     } else if cues.has(Cue::CannotBind) {
         let (host, port) = scan::authority(after(line, "listen tcp")?)?;
         let is_ours = cues.has_any(&[Cue::Etcd, Cue::EtcdLog]) || scan::is_etcd_port(port);

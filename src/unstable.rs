@@ -10,7 +10,7 @@ use crate::config::RecordSink;
 use crate::etcd::san::{self, Names};
 use crate::pki::{Host, Sans};
 use crate::telemetry::{
-    Basis, Check, CheckName, ConnectionFields, Direction, Meter, Outcome, Path,
+    Basis, Check, CheckName, ConnectionFields, Direction, Outcome, Path, PathMetrics,
 };
 use crate::telemetry::{Telemetry, Verdict};
 use crate::wire::{HelloReader, Protocol};
@@ -52,7 +52,7 @@ impl Names for NoNames {
 /// A passthrough listener's records, kept in memory.
 pub struct Recorder {
     telemetry: Arc<Telemetry>,
-    meter: Arc<Meter>,
+    path_metrics: Arc<PathMetrics>,
     sans: Arc<Sans>,
 }
 
@@ -60,8 +60,8 @@ impl Recorder {
     pub fn new(certificate: SanRule) -> io::Result<Self> {
         let telemetry = Telemetry::start()?;
         telemetry.send_records(RecordSink::None);
-        let meter = telemetry.metrics.meter(Path::Passthrough, Some("client"));
-        Ok(Self { telemetry, meter, sans: Arc::new(certificate.0) })
+        let path_metrics = telemetry.metrics.for_path(Path::Passthrough, Some("client"));
+        Ok(Self { telemetry, path_metrics, sans: Arc::new(certificate.0) })
     }
 
     /// What the relay's thread does for one connection's `open` and `close` records.
@@ -77,7 +77,7 @@ impl Recorder {
             alpn: Some(vec!["h2".to_owned()]),
             ..ConnectionFields::default()
         };
-        let connection = self.telemetry.begin(&self.meter, facts);
+        let connection = self.telemetry.begin(&self.path_metrics, facts);
         connection.add_check(Check {
             name: CheckName::ServerSan,
             verdict: Verdict::Pass,

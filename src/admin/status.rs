@@ -112,7 +112,7 @@ impl Status {
                 path: frontend.path.as_str().to_owned(),
                 listen: listener.listen,
                 upstream: listener.upstream,
-                active: frontend.meter.active(),
+                active: frontend.path_metrics.active(),
                 fault: admin.frontend_fault(frontend),
             })
         });

@@ -14,7 +14,7 @@ const MAX_NODES: usize = 256;
 const MAX_RUNS: usize = 1024;
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub(crate) struct Gap {
+pub(crate) struct UncoveredPeriod {
     #[serde(flatten)]
     pub(crate) interval: Interval,
     /// `None` where no mark names it.
@@ -60,7 +60,7 @@ impl Gaps {
     }
 
     /// In the order of time.
-    pub(super) fn within(mut self, period: Interval) -> Vec<Gap> {
+    pub(super) fn within(mut self, period: Interval) -> Vec<UncoveredPeriod> {
         if self.0.is_empty() {
             self.0.insert(None, NodeHistory::default());
         }
@@ -68,7 +68,11 @@ impl Gaps {
         for (name, node) in &self.0 {
             let mut add = |reason, interval: Interval| {
                 let within = interval.intersection(period);
-                all.extend(within.map(|interval| Gap { interval, node: name.clone(), reason }));
+                all.extend(within.map(|interval| UncoveredPeriod {
+                    interval,
+                    node: name.clone(),
+                    reason,
+                }));
             };
             for (reason, intervals) in &node.gaps {
                 intervals.iter().for_each(|interval| add(*reason, interval));

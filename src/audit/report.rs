@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::gaps::{Gap, Gaps};
+use super::gaps::{Gaps, UncoveredPeriod};
 use super::history::RunHistory;
 use super::input::{Input, InputError};
 use super::record::ParsedRecord;
-use super::tally::{AuditedConnection, ConnectionCounts, KindCount, Tally};
+use super::tally::{AuditedConnection, ConnectionCounts, ConnectionTally, KindCount};
 use super::time::{Interval, Time};
 use crate::telemetry::ALIVE_INTERVAL;
 
@@ -32,7 +32,7 @@ pub(crate) struct AuditReport {
     pub(crate) ran_without_outbound: bool,
     pub(crate) connections: Vec<KindCount>,
     pub(crate) totals: ConnectionCounts,
-    pub(crate) gaps: Vec<Gap>,
+    pub(crate) gaps: Vec<UncoveredPeriod>,
     /// The inputs that hold no record.
     pub(crate) empty_inputs: Vec<String>,
     pub(crate) damaged_lines: u64,
@@ -46,7 +46,7 @@ struct Audit<F> {
     span: Option<Interval>,
     runs: BTreeMap<String, Run>,
     open_count: usize,
-    tally: Tally,
+    tally: ConnectionTally,
     gaps: Gaps,
     vips: BTreeSet<String>,
     ran_without_vips: bool,
@@ -100,7 +100,7 @@ impl AuditReport {
             span: None,
             runs: BTreeMap::new(),
             open_count: 0,
-            tally: Tally::default(),
+            tally: ConnectionTally::default(),
             gaps: Gaps::default(),
             vips: BTreeSet::new(),
             ran_without_vips: false,

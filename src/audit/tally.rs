@@ -63,7 +63,7 @@ pub(crate) struct ConnectionCounts {
 }
 
 #[derive(Default)]
-pub(super) struct Tally {
+pub(super) struct ConnectionTally {
     pub(super) totals: ConnectionCounts,
     groups: BTreeMap<ConnectionKind, u64>,
 }
@@ -111,7 +111,7 @@ impl ConnectionKind {
     }
 }
 
-impl Tally {
+impl ConnectionTally {
     pub(super) fn add(&mut self, connection: &AuditedConnection) {
         let (totals, kind) = (&mut self.totals, &connection.kind);
         totals.connections += 1;

@@ -10,7 +10,7 @@ use super::model::Etcd;
 use crate::etcd::Resolver;
 use crate::node::SourcePolicy;
 use crate::pki::Host;
-use crate::vips::{self, Found, Vip};
+use crate::vips::{self, FoundVips, Vip};
 
 pub(super) fn declared(written: &[IpNet]) -> Vec<Vip> {
     written.iter().map(|net| Vip::declared(*net, "`vips` in the config")).collect()
@@ -22,7 +22,7 @@ pub(super) fn found(loader: &mut Loader<'_>, source: &SourcePolicy, etcd: &Etcd)
     let beside_etcd = etcd.path.as_deref().and_then(Path::parent);
     let manifests = beside_etcd
         .filter(|_| etcd.path.as_deref().is_some_and(|path| path.ends_with("etcd.yaml")));
-    let Found { mut vips, warnings } = vips::find(manifests, loader.files);
+    let FoundVips { mut vips, warnings } = vips::find(manifests, loader.files);
     for warning in warnings {
         loader.warn("vips", format!("{warning}; list in `vips` any VIP that is missed"));
     }

@@ -14,7 +14,7 @@ use super::units;
 use crate::config::{Config, Mode, Origin};
 use crate::files::Files;
 use crate::from_host;
-use crate::vips::{self, Found};
+use crate::vips::{self, FoundVips};
 
 /// Three periods of the refresh timer.
 const MAX_REPORT_AGE: Duration = Duration::from_secs(15 * 60);
@@ -164,7 +164,7 @@ fn pod_files(manifest: &Path, copies: &Copies) -> Vec<Incomplete> {
     found.extend(outdated.chain(copies.surplus()).map(|original| stale(&original, REFRESH)));
     let told = fs::read(Path::new(HOST_FACTS).join(from_host::VIPS)).unwrap_or_default();
     let actual = vips::find(manifest.parent(), &mut Files::default());
-    if serde_json::from_slice::<Found>(&told).ok() != Some(actual) {
+    if serde_json::from_slice::<FoundVips>(&told).ok() != Some(actual) {
         let detail = "the pod's list of keepalived's and kube-vip's addresses is out of date";
         found.push(Incomplete::new(IncompleteKind::StaleCopy, detail, REFRESH));
     }

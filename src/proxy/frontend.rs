@@ -14,7 +14,7 @@ use crate::config::{Config, Kind, Listener, Mode, Outbound};
 use crate::event_loop::{EventLoop, Stream};
 use crate::node::PinState;
 use crate::socket::{DialError, Dialler};
-use crate::telemetry::{Meter, Path, Telemetry};
+use crate::telemetry::{Path, PathMetrics, Telemetry};
 
 /// What every connection shares, whatever the config.
 pub(crate) struct Proxy {
@@ -33,7 +33,7 @@ pub(crate) struct Frontend {
     pub(crate) config: Arc<Config>,
     pub(crate) listen: SocketAddr,
     pub(crate) path: Path,
-    pub(crate) meter: Arc<Meter>,
+    pub(crate) path_metrics: Arc<PathMetrics>,
     pub(super) kind: FrontendKind,
 }
 
@@ -67,13 +67,13 @@ impl Proxy {
         old: &[Arc<Frontend>],
     ) -> Vec<Arc<Frontend>> {
         let frontend = |listen, path, name: Option<&str>, kind| {
-            let meter = self.telemetry.metrics.meter(path, name);
+            let path_metrics = self.telemetry.metrics.for_path(path, name);
             Arc::new(Frontend {
                 proxy: self.clone(),
                 config: config.clone(),
                 listen,
                 path,
-                meter,
+                path_metrics,
                 kind,
             })
         };

@@ -8,7 +8,7 @@ use super::client::ClientConnection;
 use super::error::ConnectionError;
 use super::frontend::{Frontend, ListenerState};
 use super::opening::OpeningReader;
-use super::stages::{Accepted, Established, Legs};
+use super::stages::{Accepted, AnyRelay, Established};
 use super::terminate;
 use crate::config::{Kind, Listener};
 use crate::relay::Relay;
@@ -61,7 +61,7 @@ pub(super) async fn establish(
                 client.check_server_san(hello, expected.as_ref(), Basis::Predicted)?;
             }
             let relay = Relay::new(socket, client.dial().await?, opening);
-            Ok(Established { legs: Legs::Plain(Box::new(relay)), late_checks: Vec::new() })
+            Ok(Established { relay: AnyRelay::Plain(Box::new(relay)), late_checks: Vec::new() })
         }
         (Kind::Terminate(termination), Some(hello)) => {
             Box::pin(terminate::establish(&client, termination, &hello, socket, opening)).await

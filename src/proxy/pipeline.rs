@@ -9,7 +9,7 @@ use futures_util::future::{join, join_all};
 use super::error::ConnectionError;
 use super::frontend::{Frontend, FrontendKind};
 use super::limits::{ConnectionPermit, Traffic};
-use super::stages::{Accepted, Established, LateCheck, Legs};
+use super::stages::{Accepted, AnyRelay, Established, LateCheck};
 use super::{listener, tunnel};
 use crate::event_loop::Stream;
 use crate::relay::{Endpoint, Leg, Relay};
@@ -33,10 +33,10 @@ impl Frontend {
             upstream: self.listener().map(|listener| listener.upstream),
             ..ConnectionFields::default()
         };
-        let connection = self.proxy.telemetry.begin(&self.meter, fields);
+        let connection = self.proxy.telemetry.begin(&self.path_metrics, fields);
         let limit =
             self.listener().map_or(MAX_TUNNEL_CONNECTIONS, |listener| listener.max_connections);
-        if self.meter.active() > limit {
+        if self.path_metrics.active() > limit {
             return connection
                 .close(Outcome::OverLimit, Some(format!("max_connections is {limit}")));
         }
@@ -61,12 +61,12 @@ async fn serve(
     // Boxed, so that a long-lived task does not keep the memory that setting up needed. It also
     // consumes the frontend, so that no old config is kept alive.
     let result = match Box::pin(establish(frontend, *accepted, &connection)).await {
-        Ok(Established { legs, late_checks }) => {
+        Ok(Established { relay, late_checks }) => {
             if late_checks.is_empty() {
                 connection.open();
-                relay(legs, dead_peer, &connection).await
+                run_either(relay, dead_peer, &connection).await
             } else {
-                let relaying = relay(legs, dead_peer, &connection);
+                let relaying = run_either(relay, dead_peer, &connection);
                 Box::pin(join(open_after(late_checks, &connection), relaying)).await.1
             }
         }
@@ -99,14 +99,14 @@ async fn open_after(late_checks: Vec<LateCheck>, connection: &Connection) {
     connection.open();
 }
 
-async fn relay(
-    legs: Legs,
+async fn run_either(
+    relay: AnyRelay,
     dead_peer: Duration,
     connection: &Connection,
 ) -> Result<(), ConnectionError> {
-    match legs {
-        Legs::Plain(relay) => run(relay, dead_peer, connection).await,
-        Legs::Tls(relay) => run(relay, dead_peer, connection).await,
+    match relay {
+        AnyRelay::Plain(relay) => run(relay, dead_peer, connection).await,
+        AnyRelay::Tls(relay) => run(relay, dead_peer, connection).await,
     }
 }
 

@@ -18,7 +18,7 @@ pub(super) struct Accepted {
 
 /// A connection that has passed its checks and reached its upstream.
 pub(super) struct Established {
-    pub(super) legs: Legs,
+    pub(super) relay: AnyRelay,
     /// Checks that decide nothing and may wait for look-ups. They run beside the relay.
     pub(super) late_checks: Vec<LateCheck>,
 }
@@ -26,7 +26,7 @@ pub(super) struct Established {
 pub(super) type LateCheck = BoxFuture<'static, Check>;
 
 /// Boxed, so that the task is only as large as the relay that it runs.
-pub(super) enum Legs {
+pub(super) enum AnyRelay {
     Plain(Box<Relay<Stream>>),
     Tls(Box<Relay<TlsStream<ReadAhead>>>),
 }

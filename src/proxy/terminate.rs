@@ -9,7 +9,7 @@ use super::authorize::authorize;
 use super::client::ClientConnection;
 use super::error::ConnectionError;
 use super::handshake;
-use super::stages::{Established, Legs};
+use super::stages::{AnyRelay, Established};
 use crate::config::Termination;
 use crate::event_loop::Stream;
 use crate::pki::{Host, Identity};
@@ -46,7 +46,7 @@ pub(super) async fn establish(
     let upstream = in_time(deadline, "upstream", connecting).await?;
     let upstream = upstream.map_err(|error| failed("upstream", error))?;
     Ok(Established {
-        legs: Legs::Tls(Box::new(Relay::new(downstream, upstream, Vec::new()))),
+        relay: AnyRelay::Tls(Box::new(Relay::new(downstream, upstream, Vec::new()))),
         late_checks,
     })
 }
@@ -57,7 +57,7 @@ fn choose_certificate<'a>(all: &'a [Identity], hello: &Hello, destination: Host)
     wanted.find_map(|host| all.iter().find(|one| one.leaf.sans.covers(&host))).unwrap_or(&all[0])
 }
 
-/// The one protocol for both legs: `h2` where it is offered, as etcd itself would choose.
+/// The one protocol for both relay: `h2` where it is offered, as etcd itself would choose.
 fn choose_protocol(hello: &Hello) -> Option<&str> {
     let offered = || hello.alpn.iter().map(String::as_str).filter(|name| name.is_ascii());
     offered().find(|name| *name == "h2").or_else(|| offered().find(|name| !name.is_empty()))

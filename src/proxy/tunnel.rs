@@ -15,7 +15,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 use super::error::ConnectionError;
 use super::frontend::Frontend;
 use super::opening::OpeningReader;
-use super::stages::{Accepted, Established, LateCheck, Legs};
+use super::stages::{Accepted, AnyRelay, Established, LateCheck};
 use crate::config::Outbound;
 use crate::etcd::Url;
 use crate::event_loop::Stream;
@@ -72,7 +72,7 @@ pub(super) async fn establish(
     let late_checks =
         dialled.peer.map(|peer| checks(frontend, dialled.source, peer)).unwrap_or_default();
     let relay = Relay::new(client, dialled.upstream, opening.into_payload());
-    Ok(Established { legs: Legs::Plain(Box::new(relay)), late_checks })
+    Ok(Established { relay: AnyRelay::Plain(Box::new(relay)), late_checks })
 }
 
 /// Answers one request. Gives back the client's socket, and any bytes that followed the request.

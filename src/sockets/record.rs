@@ -35,7 +35,7 @@ impl SocketRecord {
         let path = if role == SocketRole::Dial { Path::Route } else { Path::Inbound };
         let now = Instant::now();
         let began = now.checked_sub(least_age(socket, role)).unwrap_or(now);
-        let connection = telemetry.begin_at(began, &telemetry.metrics.meter(path, None), fields);
+        let connection = telemetry.begin_at(began, &telemetry.metrics.for_path(path, None), fields);
         let pending = PendingRecord { connection, role, is_checked: false, was_seen_open: false };
         let pending = Arc::new(Mutex::new(pending));
         match ((&mut checks).now_or_never(), WAITING_FOR_CHECKS.try_acquire()) {

@@ -224,7 +224,7 @@ impl WatchLoop {
         {
             if self.scope.records(role) {
                 // Its series exist from now on.
-                self.telemetry.metrics.meter(path, None);
+                self.telemetry.metrics.for_path(path, None);
             }
         }
         self.kernel.subscribe(&self.scope);

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use super::check::Check;
 use super::labels::Outcome;
-use super::metrics::Meter;
+use super::metrics::PathMetrics;
 use super::mutex::lock;
 use super::record::{ConnectionFields, ConnectionState, Totals};
 use super::recorder::Telemetry;
@@ -16,10 +16,10 @@ use super::recorder::Telemetry;
 pub(crate) struct Connection {
     telemetry: Arc<Telemetry>,
     state: Arc<ConnectionState>,
-    ending: Ending,
+    ending: ConnectionEnd,
 }
 
-enum Ending {
+enum ConnectionEnd {
     /// It is still open, so a drop now means that the process is stopping.
     Open,
     Recorded(Totals),
@@ -37,31 +37,31 @@ impl Telemetry {
     /// Starts to record a connection that begins now.
     pub(crate) fn begin(
         self: &Arc<Self>,
-        meter: &Arc<Meter>,
+        path_metrics: &Arc<PathMetrics>,
         fields: ConnectionFields,
     ) -> Connection {
-        self.begin_at(Instant::now(), meter, fields)
+        self.begin_at(Instant::now(), path_metrics, fields)
     }
 
     /// Starts to record a connection that was found some time after it began.
     pub(crate) fn begin_at(
         self: &Arc<Self>,
         began: Instant,
-        meter: &Arc<Meter>,
+        path_metrics: &Arc<PathMetrics>,
         fields: ConnectionFields,
     ) -> Connection {
         let state = ConnectionState {
             id: self.next_id(),
             run: self.run.clone(),
             began,
-            meter: meter.clone(),
+            path_metrics: path_metrics.clone(),
             fields: Mutex::new(fields),
             bytes: Default::default(),
-            bytes_known: AtomicBool::new(!meter.path.is_direct()),
+            bytes_known: AtomicBool::new(!path_metrics.path.is_direct()),
             is_counted: AtomicBool::new(false),
         };
-        meter.active.inc();
-        Connection { telemetry: self.clone(), state: Arc::new(state), ending: Ending::Open }
+        path_metrics.active.inc();
+        Connection { telemetry: self.clone(), state: Arc::new(state), ending: ConnectionEnd::Open }
     }
 }
 
@@ -86,7 +86,7 @@ impl Connection {
 
     pub(crate) fn moved(&self, direction: Direction, bytes: u64) {
         self.state.bytes[direction as usize].fetch_add(bytes, Relaxed);
-        self.state.meter.bytes[direction as usize].inc_by(bytes);
+        self.state.path_metrics.bytes[direction as usize].inc_by(bytes);
     }
 
     /// For totals that the kernel counted.
@@ -106,12 +106,12 @@ impl Connection {
     /// Fixes the outcome and the duration. Checks may still be added until this is dropped.
     pub(crate) fn end(&mut self, outcome: Outcome, detail: Option<String>) {
         let (lasted, detail) = (self.state.began.elapsed(), detail.map(Arc::from));
-        self.ending = Ending::Recorded(Totals { outcome: Some(outcome), lasted, detail });
+        self.ending = ConnectionEnd::Recorded(Totals { outcome: Some(outcome), lasted, detail });
     }
 
     /// It was a bare port probe, which is counted and not recorded.
     pub(crate) fn close_as_probe(mut self) {
-        self.ending = Ending::Probe;
+        self.ending = ConnectionEnd::Probe;
     }
 
     fn publish(&self, totals: Option<Totals>) {
@@ -120,11 +120,14 @@ impl Connection {
             let fields = lock(&self.state.fields);
             let connected =
                 totals.as_ref().is_none_or(|it| it.outcome != Some(Outcome::DialFailed));
-            if connected && self.state.meter.path.is_direct() && fields.from_vip == Some(true) {
+            if connected
+                && self.state.path_metrics.path.is_direct()
+                && fields.from_vip == Some(true)
+            {
                 self.telemetry.metrics.direct_from_vip.inc();
             }
             for check in &fields.checks {
-                self.state.meter.count_check(check);
+                self.state.path_metrics.count_check(check);
                 failed |= check.failed();
             }
         }
@@ -134,17 +137,17 @@ impl Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        if matches!(self.ending, Ending::Open) {
+        if matches!(self.ending, ConnectionEnd::Open) {
             self.end(Outcome::Shutdown, None);
         }
-        let meter = &self.state.meter;
-        meter.active.dec();
+        let path_metrics = &self.state.path_metrics;
+        path_metrics.active.dec();
         match &self.ending {
-            Ending::Recorded(totals @ Totals { outcome: Some(outcome), .. }) => {
-                meter.outcomes[*outcome as usize].inc();
+            ConnectionEnd::Recorded(totals @ Totals { outcome: Some(outcome), .. }) => {
+                path_metrics.outcomes[*outcome as usize].inc();
                 self.publish(Some(totals.clone()));
             }
-            _ => drop(meter.probes.inc()),
+            _ => drop(path_metrics.probes.inc()),
         }
     }
 }
@@ -161,10 +164,10 @@ mod tests {
     fn a_connection_gives_one_open_and_one_close_with_outside_text_escaped() {
         let telemetry = Telemetry::start().unwrap();
         telemetry.send_records(RecordSink::None);
-        let meter = telemetry.metrics.meter(Path::Passthrough, Some("client"));
+        let path_metrics = telemetry.metrics.for_path(Path::Passthrough, Some("client"));
         let sni = "a\"\n\u{1b}\u{9b}\u{202e}";
         let connection = telemetry.begin(
-            &meter,
+            &path_metrics,
             ConnectionFields { sni: Some(sni.into()), ..ConnectionFields::default() },
         );
         connection.open();

@@ -40,7 +40,7 @@ pub(crate) struct Metrics {
     bytes: Family<Labels, Counter>,
     checks: Family<Labels, Counter>,
     probes: Family<Labels, Counter>,
-    meters: Mutex<HashMap<MeterKey, Arc<Meter>>>,
+    meters: Mutex<HashMap<MeterKey, Arc<PathMetrics>>>,
     registry: Registry,
 }
 
@@ -51,7 +51,7 @@ pub(crate) struct LabelledGauge {
 }
 
 /// The series of one listener or other [`Path`], looked up once.
-pub(crate) struct Meter {
+pub(crate) struct PathMetrics {
     pub(super) path: Path,
     pub(super) listener: Option<Arc<str>>,
     pub(super) active: Gauge,
@@ -125,12 +125,12 @@ impl Metrics {
     }
 
     /// `listener` is `None` for the paths that have none.
-    pub(crate) fn meter(&self, path: Path, listener: Option<&str>) -> Arc<Meter> {
+    pub(crate) fn for_path(&self, path: Path, listener: Option<&str>) -> Arc<PathMetrics> {
         let key = (path, listener.map(Arc::from));
         lock(&self.meters).entry(key.clone()).or_insert_with(|| self.new_meter(key)).clone()
     }
 
-    fn new_meter(&self, (path, listener): MeterKey) -> Arc<Meter> {
+    fn new_meter(&self, (path, listener): MeterKey) -> Arc<PathMetrics> {
         let labels = |more: &[(&'static str, &str)]| -> Labels {
             let own = [("path", path.as_str()), ("listener", listener.as_deref().unwrap_or(""))];
             own.iter().chain(more).map(|(name, value)| (*name, (*value).to_owned())).collect()
@@ -138,7 +138,7 @@ impl Metrics {
         let counter = |family: &Family<Labels, Counter>, more: &[(&'static str, &str)]| {
             family.get_or_create_owned(&labels(more))
         };
-        Arc::new(Meter {
+        Arc::new(PathMetrics {
             active: self.active.get_or_create_owned(&labels(&[])),
             outcomes: std::array::from_fn(|index| {
                 counter(&self.connections, &[("outcome", Outcome::VARIANTS[index].into())])
@@ -202,7 +202,7 @@ impl LabelledGauge {
     }
 }
 
-impl Meter {
+impl PathMetrics {
     /// Connections that have begun and not ended.
     pub(crate) fn active(&self) -> usize {
         self.active.get().try_into().unwrap_or(0)

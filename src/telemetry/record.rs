@@ -12,7 +12,7 @@ use super::check::{Basis, Check};
 use super::labels::Outcome;
 use super::line_queue::Line;
 use super::mark::{Coverage, Mark};
-use super::metrics::Meter;
+use super::metrics::PathMetrics;
 use super::mutex::lock;
 use crate::pki::Certificate;
 
@@ -46,7 +46,7 @@ pub(super) struct ConnectionState {
     pub(super) id: u64,
     pub(super) run: Arc<str>,
     pub(super) began: Instant,
-    pub(super) meter: Arc<Meter>,
+    pub(super) path_metrics: Arc<PathMetrics>,
     pub(super) fields: Mutex<ConnectionFields>,
     pub(super) bytes: [AtomicU64; 2],
     pub(super) bytes_known: AtomicBool,
@@ -60,11 +60,11 @@ pub(super) struct Record {
     pub(super) at: SystemTime,
     /// Counts the lines of a run from 1, so that a reader can tell when some are missing.
     pub(super) seq: Option<u64>,
-    pub(super) subject: Subject,
+    pub(super) subject: RecordSubject,
 }
 
 #[derive(Clone)]
-pub(super) enum Subject {
+pub(super) enum RecordSubject {
     Connection(Arc<ConnectionState>, Option<Totals>),
     Mark { run: Arc<str>, mark: Arc<Mark> },
 }
@@ -122,7 +122,7 @@ impl Record {
     pub(super) fn so_far(state: &Arc<ConnectionState>) -> Self {
         let lasted = state.began.elapsed();
         let totals = Totals { outcome: None, lasted, detail: None };
-        let subject = Subject::Connection(state.clone(), Some(totals));
+        let subject = RecordSubject::Connection(state.clone(), Some(totals));
         Self { at: SystemTime::now() - lasted, seq: None, subject }
     }
 
@@ -135,10 +135,10 @@ impl Serialize for Record {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let (v, ts, seq) = (1, Timestamp(self.at), self.seq);
         match &self.subject {
-            Subject::Connection(state, totals) => {
+            RecordSubject::Connection(state, totals) => {
                 let closed = totals.as_ref().is_some_and(|totals| totals.outcome.is_some());
                 let bytes = state.bytes_known.load(Relaxed).then_some(&state.bytes);
-                let (fields, path) = (lock(&state.fields), state.meter.path);
+                let (fields, path) = (lock(&state.fields), state.path_metrics.path);
                 let basis = if path.is_direct() { Basis::Predicted } else { Basis::Observed };
                 let json = RecordJson {
                     v,
@@ -148,7 +148,7 @@ impl Serialize for Record {
                     seq,
                     id: state.id,
                     path: Some(path.as_str()),
-                    listener: state.meter.listener.as_deref(),
+                    listener: state.path_metrics.listener.as_deref(),
                     fields: &fields,
                     sni_basis: fields.tls.map(|_| basis),
                     totals: totals.as_ref().map(|totals| TotalsJson {
@@ -163,7 +163,7 @@ impl Serialize for Record {
                 json.serialize(serializer)
             }
             // A mark has every field of a connection's record, so that one schema reads both.
-            Subject::Mark { run, mark } => {
+            RecordSubject::Mark { run, mark } => {
                 let json = RecordJson {
                     v,
                     ts,
@@ -200,7 +200,7 @@ impl Line for Record {
     }
 
     fn counts_when_dropped(&self) -> bool {
-        matches!(self.subject, Subject::Connection(..))
+        matches!(self.subject, RecordSubject::Connection(..))
     }
 }
 

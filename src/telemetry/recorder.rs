@@ -12,7 +12,7 @@ use super::line_queue::{Line, LineQueue};
 use super::mark::{ALIVE_INTERVAL, Coverage, Loss, Mark, MarkKind};
 use super::metrics::Metrics;
 use super::mutex::lock;
-use super::record::{ConnectionState, Record, Subject, Totals};
+use super::record::{ConnectionState, Record, RecordSubject, Totals};
 use crate::config::RecordSink;
 
 /// Enough for every connection of a full listener to close at once.
@@ -192,7 +192,7 @@ impl Telemetry {
     pub(super) fn publish(&self, of: &Arc<ConnectionState>, totals: Option<Totals>, failed: bool) {
         let outcome = totals.as_ref().and_then(|totals| totals.outcome);
         let mut stream = lock(&self.stream);
-        let record = stream.append(Subject::Connection(of.clone(), totals));
+        let record = stream.append(RecordSubject::Connection(of.clone(), totals));
         let was_open = match outcome {
             None => stream.live.insert(of.id, of.clone()).is_some(),
             Some(_) => stream.live.remove(&of.id).is_some(),
@@ -205,7 +205,7 @@ impl Telemetry {
         }
         // Under the lock, so that the lines are in the order of their numbers.
         if stream.to_stdout {
-            let is_new_inbound = of.meter.path == Path::Inbound && !was_open;
+            let is_new_inbound = of.path_metrics.path == Path::Inbound && !was_open;
             let limit = if is_new_inbound { MAX_QUEUED_INBOUND } else { stream.queue_limit };
             self.stdout.push(record, limit);
         }
@@ -215,7 +215,7 @@ impl Telemetry {
     fn write_mark(&self, marks: &mut MarkState, kind: MarkKind, loss: Option<Loss>) -> bool {
         marks.last_written = Instant::now();
         let mut stream = lock(&self.stream);
-        let direct = stream.live.values().filter(|state| state.meter.path.is_direct());
+        let direct = stream.live.values().filter(|state| state.path_metrics.path.is_direct());
         let mark = Mark {
             open_from_vip: direct.filter(|it| lock(&it.fields).from_vip == Some(true)).count(),
             node: marks.node.clone(),
@@ -224,13 +224,14 @@ impl Telemetry {
             kind,
             loss,
         };
-        let record = stream.append(Subject::Mark { run: self.run.clone(), mark: Arc::new(mark) });
+        let record =
+            stream.append(RecordSubject::Mark { run: self.run.clone(), mark: Arc::new(mark) });
         !stream.to_stdout || self.stdout.push(record, stream.queue_limit + SPARE_FOR_MARKS)
     }
 }
 
 impl RecordStream {
-    fn append(&mut self, subject: Subject) -> Record {
+    fn append(&mut self, subject: RecordSubject) -> Record {
         self.last_seq += 1;
         let record = Record { at: SystemTime::now(), seq: Some(self.last_seq), subject };
         push_bounded(&mut self.recent, RECENT_RECORDS, record.clone());

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::vip::Found;
+use super::vip::FoundVips;
 use super::{keepalived, kube_vip};
 use crate::distribution::Distribution;
 use crate::etcd::Process;
@@ -23,11 +23,11 @@ const SCAN_PERIOD: Duration = Duration::from_secs(60);
 
 /// The VIPs that this node's keepalived and kube-vip are set to add. `files` watches what was read.
 /// `manifests` is one more folder of static pods in which to look for kube-vip.
-pub(crate) fn find(manifests: Option<&Path>, files: &mut Files) -> Found {
+pub(crate) fn find(manifests: Option<&Path>, files: &mut Files) -> FoundVips {
     if let Some(found) = from_host::read(from_host::VIPS, files) {
         return found;
     }
-    let (mut found, mut read) = (Found::default(), Files::default());
+    let (mut found, mut read) = (FoundVips::default(), Files::default());
     let distribution = Distribution::detect();
     for (path, id) in keepalived_instances(distribution, &mut read) {
         keepalived::read(&path, &id, &mut read, &mut found);
@@ -48,7 +48,7 @@ fn kube_vip_manifests(
     folder: &Path,
     depth: u8,
     files: &mut Files,
-    found: &mut Found,
+    found: &mut FoundVips,
 ) -> Vec<PathBuf> {
     let mut paths = files.list(folder).map_err(|error| found.warn(error)).unwrap_or_default();
     paths.sort();

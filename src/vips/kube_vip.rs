@@ -5,7 +5,7 @@ use std::path::Path;
 use ipnet::IpNet;
 use serde_yaml::Value;
 
-use super::vip::{Found, Vip, parse_net};
+use super::vip::{FoundVips, Vip, parse_net};
 use crate::etcd::Resolver;
 use crate::etcd::settings::{FormatError, Launch, UNKNOWN, Variables, pod};
 use crate::files::Files;
@@ -27,7 +27,7 @@ pub(crate) fn from_variables(variables: &Variables) -> Vec<Vip> {
 }
 
 /// Reads a pod or a DaemonSet. A manifest that does not run kube-vip is passed over.
-pub(super) fn read(path: &Path, files: &mut Files, found: &mut Found) {
+pub(super) fn read(path: &Path, files: &mut Files, found: &mut FoundVips) {
     let text = match files.read_text(path) {
         Ok(text) => text,
         Err(error) => return found.warn(error),
@@ -69,7 +69,7 @@ fn effective_variables(
     launch: &Launch,
     path: &Path,
     files: &mut Files,
-    found: &mut Found,
+    found: &mut FoundVips,
 ) -> Variables {
     let mut variables = launch.environment.clone();
     let named =

@@ -8,4 +8,4 @@ mod vip;
 pub(crate) use find::find;
 pub(crate) use keepalived::Keepalived;
 pub(crate) use kube_vip::from_variables as kube_vip;
-pub(crate) use vip::{Found, Vip};
+pub(crate) use vip::{FoundVips, Vip};

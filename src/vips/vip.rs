@@ -32,7 +32,7 @@ pub(crate) struct Vip {
 
 /// What was found in the managers' files.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Found {
+pub(crate) struct FoundVips {
     pub(crate) vips: Vec<Vip>,
     /// Each says what could not be read, so that a VIP may be missing from the list.
     pub(crate) warnings: Vec<String>,
@@ -64,7 +64,7 @@ impl Vip {
     }
 }
 
-impl Found {
+impl FoundVips {
     pub(super) fn add(&mut self, vip: Vip) {
         if self.vips.contains(&vip) {
             return;

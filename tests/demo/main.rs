@@ -21,9 +21,9 @@ fn main() {
         cluster.start();
         without_sourcepin(&cluster);
         let witness = on_a_healthy_member(&cluster.members[1]);
-        let (shim, pinned_since) = with_sourcepin(&cluster);
-        peer_records(&cluster, &shim);
-        client_records(lab, &cluster.members[0], &shim);
+        let (sourcepin, pinned_since) = with_sourcepin(&cluster);
+        peer_records(&cluster, &sourcepin);
+        client_records(lab, &cluster.members[0], &sourcepin);
         audit(witness, &pinned_since);
     });
 }
@@ -88,7 +88,7 @@ fn with_sourcepin(cluster: &Cluster) -> (Sourcepin, String) {
         "version: 1\nvips: [{VIP}]\n{}outbound:\nadmin:\nlisteners: [{{{listener}}}]\n",
         holder.settings()
     );
-    let shim = Sourcepin::start(&holder.host, &config);
+    let sourcepin = Sourcepin::start(&holder.host, &config);
     fact("source to peers", &paint(Style::Good, &peer_source(cluster)));
     eventually("dials that began before the pin have ended", || {
         let logged = cluster.rejections().len();
@@ -99,10 +99,10 @@ fn with_sourcepin(cluster: &Cluster) -> (Sourcepin, String) {
     assert_eq!(count_rejections(cluster), 0);
     holder.etcdctl("put pinned yes").run();
     fact("a write", &paint(Style::Good, "succeeds"));
-    (shim, pinned_since)
+    (sourcepin, pinned_since)
 }
 
-fn peer_records(cluster: &Cluster, shim: &Sourcepin) {
+fn peer_records(cluster: &Cluster, sourcepin: &Sourcepin) {
     heading("4", "Its records say why: etcd's SAN rule, for each peer connection");
     println!(
         "{}",
@@ -110,7 +110,7 @@ fn peer_records(cluster: &Cluster, shim: &Sourcepin) {
     );
     for peer in &cluster.members[1..] {
         let upstream = format!("{}:2380", peer.address);
-        let record = shim.record_where("a pinned dial", |record| {
+        let record = sourcepin.record_where("a pinned dial", |record| {
             record["upstream"] == upstream && address(record, "source") != VIP
         });
         fact(
@@ -122,13 +122,13 @@ fn peer_records(cluster: &Cluster, shim: &Sourcepin) {
             ),
         );
     }
-    let record = shim.record(json!({"path": "route"}));
+    let record = sourcepin.record(json!({"path": "route"}));
     let sans: Vec<String> =
         serde_json::from_value(check(&record, "source_san")["ip_sans"].clone()).unwrap();
     fact("the certificate has", &sans.join(", "));
 }
 
-fn client_records(lab: &Lab, holder: &Member, shim: &Sourcepin) {
+fn client_records(lab: &Lab, holder: &Member, sourcepin: &Sourcepin) {
     heading("5", "A client, through haproxy on the VIP and a sourcepin listener");
     let _haproxy = haproxy(
         &holder.host,
@@ -145,7 +145,7 @@ fn client_records(lab: &Lab, holder: &Member, shim: &Sourcepin) {
         paint(Style::Dim, "   dials                client         arrives from    server_san")
     );
     let show = |dialled: &str, sni: Value| {
-        let record = shim.record(json!({"event": "open", "listener": "client", "sni": sni}));
+        let record = sourcepin.record(json!({"event": "open", "listener": "client", "sni": sni}));
         let [client, source] = ["client", "source"].map(|field| address(&record, field));
         fact(dialled, &format!("{client}   {source}   {}", verdict(&record, "server_san")));
     };

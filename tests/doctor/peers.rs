@@ -56,7 +56,7 @@ fn a_tunnelled_member_is_examined_through_its_tunnel() {
         doctor(member, "").only("proxy-environment").says("answers 403");
         drop(narrow);
 
-        let shim = tunnel("10.0.0.0/16");
+        let sourcepin = tunnel("10.0.0.0/16");
         let report = doctor_with_config(member, "outbound: {mode: tunnel}");
         report.assert_clean();
         assert_eq!(report.verdict(peer), "ok, pinned");
@@ -64,7 +64,7 @@ fn a_tunnelled_member_is_examined_through_its_tunnel() {
         cluster.members[1].stop();
         doctor(&cluster.members[0], "").only("peer-unreachable").says("refuses connections");
 
-        drop(shim);
+        drop(sourcepin);
         let report = doctor(&cluster.members[0], "");
         assert_eq!(report.faults(), ["proxy-environment", "peer-unreachable"]);
         report.get("proxy-environment").says("is down");
@@ -79,9 +79,9 @@ fn a_listener_that_turns_doctor_away_is_not_taken_for_a_lost_quorum() {
         let examine = |allowed| {
             let listener = "name: a, listen: '0.0.0.0:12379', upstream: '127.0.0.1:2379'";
             let rest = format!("admin:\nlisteners: [{{{listener}, allow_from: [{allowed}]}}]");
-            let shim = Sourcepin::start(&member.host, &(member.settings() + &rest));
+            let sourcepin = Sourcepin::start(&member.host, &(member.settings() + &rest));
             let endpoint = "--endpoint https://10.0.0.1:12379";
-            let config = format!("--config {} {endpoint}", shim.config.display());
+            let config = format!("--config {} {endpoint}", sourcepin.config.display());
             (doctor_on(&member.host, &config), doctor(&member, endpoint))
         };
         let (knowing, unknowing) = examine("10.0.0.7");

@@ -306,12 +306,12 @@ fn an_error_that_is_pasted_alone_is_read() {
 
 #[test]
 fn a_failed_join_is_a_finding_only_where_no_line_gives_its_cause() {
-    let last_words = "etcdmain: cannot fetch cluster info from peer urls: could not retrieve cluster information from the given URLs\n";
-    finds("wrong-source", last_words, "sourcepin doctor");
+    let fatal_line = "etcdmain: cannot fetch cluster info from peer urls: could not retrieve cluster information from the given URLs\n";
+    finds("wrong-source", fatal_line, "sourcepin doctor");
     let refused = prober("dial tcp 192.168.9.151:2380: connect: connection refused");
-    finds("peer-unreachable", refused + last_words, "refuses connections");
+    finds("peer-unreachable", refused + fatal_line, "refuses connections");
     let twice = "--etcd-servers=https://192.168.9.150:2379,https://192.168.9.150:2379\n";
-    let report = explain(format!("{twice}{last_words}"));
+    let report = explain(format!("{twice}{fatal_line}"));
     assert_eq!(report.faults(), ["duplicate-endpoint", "wrong-source"]);
 }
 

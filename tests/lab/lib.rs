@@ -12,7 +12,7 @@
 //!         let mut cluster = Cluster::with_vip(lab, Version::V3_5);
 //!         let holder = &cluster.members[0];
 //!         let config = format!("version: 1\n{}outbound:\nadmin:\n", holder.settings());
-//!         let _shim = Sourcepin::start(&holder.host, &config);
+//!         let _sourcepin = Sourcepin::start(&holder.host, &config);
 //!         cluster.start();
 //!         assert_eq!(cluster.rejections().len(), 0);
 //!     });

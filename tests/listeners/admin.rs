@@ -2,42 +2,42 @@
 
 use serde_json::Value;
 
-use crate::rig::{Hosts, LISTENER_ON_VIP, NODE, Rig};
+use crate::testbed::{Hosts, LISTENER_ON_VIP, NODE, Testbed};
 use lab::{Run, Sourcepin, VIP, Version, eventually};
 
 #[test]
 fn metrics_count_connections_bytes_and_failed_checks() {
     lab::run(|lab| {
-        let rig = Rig::start(lab, "enforce: [server_san]", "");
+        let testbed = Testbed::start(lab, "enforce: [server_san]", "");
         let is = |selector: &str, value: f64| {
-            eventually(selector, || rig.sourcepin.metric(selector) == Some(value))
+            eventually(selector, || testbed.sourcepin.metric(selector) == Some(value))
         };
-        let ends = rig.open();
+        let ends = testbed.open();
         is("sourcepin_connections_active", 1.0);
         drop(ends);
         is("sourcepin_connections_active", 0.0);
-        rig.assert_refused(LISTENER_ON_VIP, &rig.hello(VIP), "denied");
+        testbed.assert_refused(LISTENER_ON_VIP, &testbed.hello(VIP), "denied");
 
         is(r#"sourcepin_connections_total{listener="client",outcome="closed"}"#, 1.0);
         is(r#"sourcepin_connections_total{listener="client",outcome="denied"}"#, 1.0);
         is(r#"sourcepin_bytes_total{direction="up"}"#, 4.0);
         is(r#"sourcepin_checks_total{check="server_san",verdict="fail"}"#, 1.0);
-        assert!(rig.sourcepin.get("/metrics").body.ends_with("# EOF\n"));
+        assert!(testbed.sourcepin.get("/metrics").body.ends_with("# EOF\n"));
     });
 }
 
 #[test]
 fn status_and_records_show_a_live_connection() {
     lab::run(|lab| {
-        let rig = Rig::start(lab, "", "");
-        let (client, _server) = rig.open();
+        let testbed = Testbed::start(lab, "", "");
+        let (client, _server) = testbed.open();
         let from = client.local_addr().unwrap();
-        rig.sourcepin.record_of("open", from);
+        testbed.sourcepin.record_of("open", from);
 
-        let status = rig.sourcepin.get("/status").body;
+        let status = testbed.sourcepin.get("/status").body;
         serde_json::from_str::<Value>(&status).unwrap();
         assert!(status.contains(NODE) && status.contains(&from.to_string()), "{status}");
-        assert!(rig.sourcepin.get("/records").body.contains(&from.to_string()));
+        assert!(testbed.sourcepin.get("/records").body.contains(&from.to_string()));
     });
 }
 
@@ -82,21 +82,21 @@ fn what_the_config_leaves_out_is_off() {
             listeners: [{name: client, listen: 0.0.0.0:12379, upstream: 192.168.9.150:2379}]}";
         let sourcepin = Sourcepin::spawn(&hosts.node, config);
         hosts.node.wait_listening(12379);
-        let mut rig = Rig {
-            upstream: crate::rig::Upstream::new(&hosts.node, "192.168.9.150:2379"),
+        let mut testbed = Testbed {
+            upstream: crate::testbed::Upstream::new(&hosts.node, "192.168.9.150:2379"),
             hosts,
             sourcepin,
         };
-        rig.open();
+        testbed.open();
 
         assert_eq!(
-            rig.hosts.node.tool("ss").arg("-Hltn").run().lines().count(),
+            testbed.hosts.node.tool("ss").arg("-Hltn").run().lines().count(),
             2,
             "the listener and its upstream"
         );
-        assert_eq!(rig.hosts.node.ip("rule"), rules);
-        rig.sourcepin.signal(lab::Signal::SIGTERM);
-        assert!(rig.sourcepin.wait_exit().success());
-        assert_eq!(rig.sourcepin.stdout(), "");
+        assert_eq!(testbed.hosts.node.ip("rule"), rules);
+        testbed.sourcepin.signal(lab::Signal::SIGTERM);
+        assert!(testbed.sourcepin.wait_exit().success());
+        assert_eq!(testbed.sourcepin.stdout(), "");
     });
 }

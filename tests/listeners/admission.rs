@@ -2,18 +2,24 @@
 
 use std::io::Write;
 
-use crate::rig::{Hosts, LISTENER, LISTENER_ON_VIP, NODE, Rig, Upstream, expect};
+use crate::testbed::{Hosts, LISTENER, LISTENER_ON_VIP, NODE, Testbed, Upstream, expect};
 use lab::{Sourcepin, VIP, Version, check};
 
 #[test]
 fn allow_from_admits_only_its_addresses() {
     lab::run(|lab| {
-        let rig = Rig::start(lab, "allow_from: [192.168.9.11, 192.168.10.0/24]", "");
-        rig.assert_refused(LISTENER, b"ping", "denied");
+        let testbed = Testbed::start(lab, "allow_from: [192.168.9.11, 192.168.10.0/24]", "");
+        testbed.assert_refused(LISTENER, b"ping", "denied");
         for allowed in ["192.168.9.11", "192.168.10.200"] {
-            rig.hosts.client.ip(&format!("address add {allowed}/32 dev eth0"));
-            rig.hosts.client.connect_from(allowed, LISTENER).unwrap().write_all(b"ping").unwrap();
-            rig.upstream.expect(b"ping");
+            testbed.hosts.client.ip(&format!("address add {allowed}/32 dev eth0"));
+            testbed
+                .hosts
+                .client
+                .connect_from(allowed, LISTENER)
+                .unwrap()
+                .write_all(b"ping")
+                .unwrap();
+            testbed.upstream.expect(b"ping");
         }
     });
 }
@@ -26,21 +32,22 @@ fn allow_from_tells_the_families_apart_on_a_dual_stack_listener() {
   - {name: four, listen: '[::]:4000', upstream: 127.0.0.1:2379, allow_from: [192.168.9.0/24]}
   - {name: six, listen: '[::]:6000', upstream: 127.0.0.1:2379, allow_from: ['fd00::/64']}";
         let sourcepin = Sourcepin::start(&hosts.node, &hosts.config(listeners));
-        let rig = Rig { upstream: Upstream::new(&hosts.node, "127.0.0.1:2379"), hosts, sourcepin };
-        rig.assert_relayed("192.168.9.150:4000", b"ping");
-        rig.assert_refused("[fd00::150]:4000", b"ping", "denied");
-        rig.assert_relayed("[fd00::150]:6000", b"ping");
-        rig.assert_refused("192.168.9.150:6000", b"ping", "denied");
+        let testbed =
+            Testbed { upstream: Upstream::new(&hosts.node, "127.0.0.1:2379"), hosts, sourcepin };
+        testbed.assert_relayed("192.168.9.150:4000", b"ping");
+        testbed.assert_refused("[fd00::150]:4000", b"ping", "denied");
+        testbed.assert_relayed("[fd00::150]:6000", b"ping");
+        testbed.assert_refused("192.168.9.150:6000", b"ping", "denied");
     });
 }
 
 #[test]
 fn allow_sni_admits_only_its_names() {
     lab::run(|lab| {
-        let rig = Rig::start(lab, "allow_sni: ['*.etcd.internal', K8s-Master1]", "");
+        let testbed = Testbed::start(lab, "allow_sni: ['*.etcd.internal', K8s-Master1]", "");
         for name in ["a.etcd.internal", "k8s-master1", "B.ETCD.internal"] {
             assert_eq!(
-                check(&rig.assert_relayed(LISTENER, &rig.hello(name)), "sni_allowed")["verdict"],
+                check(&testbed.assert_relayed(LISTENER, &testbed.hello(name)), "sni_allowed")["verdict"],
                 "pass"
             );
         }
@@ -48,19 +55,19 @@ fn allow_sni_admits_only_its_names() {
         for name in
             ["etcd.internal", "aetcd.internal", "a.etcd.internal.example", "k8s-master11", NODE]
         {
-            let record = rig.assert_refused(LISTENER, &rig.hello(name), "denied");
+            let record = testbed.assert_refused(LISTENER, &testbed.hello(name), "denied");
             assert_eq!(check(&record, "sni_allowed")["verdict"], "fail", "{name}");
         }
-        rig.assert_refused(LISTENER, b"GET / HTTP/1.0\r\n\r\n", "denied");
+        testbed.assert_refused(LISTENER, b"GET / HTTP/1.0\r\n\r\n", "denied");
     });
 }
 
 #[test]
 fn enforce_closes_a_connection_whose_check_fails() {
     lab::run(|lab| {
-        let rig = Rig::start(lab, "enforce: [server_san]", "");
-        rig.assert_relayed(LISTENER, &rig.hello(NODE));
-        let record = rig.assert_refused(LISTENER_ON_VIP, &rig.hello(VIP), "denied");
+        let testbed = Testbed::start(lab, "enforce: [server_san]", "");
+        testbed.assert_relayed(LISTENER, &testbed.hello(NODE));
+        let record = testbed.assert_refused(LISTENER_ON_VIP, &testbed.hello(VIP), "denied");
         assert_eq!(check(&record, "server_san")["verdict"], "fail");
     });
 }
@@ -69,16 +76,16 @@ fn enforce_closes_a_connection_whose_check_fails() {
 #[test]
 fn enforce_lets_through_what_it_cannot_judge_behind_haproxy() {
     lab::run(|lab| {
-        let rig = Rig::start(lab, "enforce: [server_san]", "");
+        let testbed = Testbed::start(lab, "enforce: [server_san]", "");
         let _haproxy = lab::haproxy(
-            &rig.hosts.node,
+            &testbed.hosts.node,
             6379,
             &format!("listen etcd\n bind {VIP}:6379\n server one {LISTENER}"),
         );
-        let hello = rig.hello(VIP);
-        let _client = rig.send("192.168.9.153:6379", &hello);
-        rig.upstream.expect(&hello);
-        let record = rig.sourcepin.record_where("any", |_| true);
+        let hello = testbed.hello(VIP);
+        let _client = testbed.send("192.168.9.153:6379", &hello);
+        testbed.upstream.expect(&hello);
+        let record = testbed.sourcepin.record_where("any", |_| true);
         assert_eq!(check(&record, "server_san")["verdict"], "unknown");
     });
 }
@@ -90,9 +97,12 @@ fn enforce_lets_through_what_it_has_no_certificate_to_judge_by() {
         let config = "{version: 1, source: 192.168.9.150, admin: {}, listeners: [
             {name: client, listen: 0.0.0.0:12379, upstream: 192.168.9.150:2379, enforce: [server_san]}]}";
         let sourcepin = Sourcepin::start(&hosts.node, config);
-        let rig =
-            Rig { upstream: Upstream::new(&hosts.node, "192.168.9.150:2379"), hosts, sourcepin };
-        let record = rig.assert_relayed(LISTENER_ON_VIP, &rig.hello(VIP));
+        let testbed = Testbed {
+            upstream: Upstream::new(&hosts.node, "192.168.9.150:2379"),
+            hosts,
+            sourcepin,
+        };
+        let record = testbed.assert_relayed(LISTENER_ON_VIP, &testbed.hello(VIP));
         assert_eq!(check(&record, "server_san")["verdict"], "unknown");
     });
 }
@@ -101,16 +111,16 @@ fn enforce_lets_through_what_it_has_no_certificate_to_judge_by() {
 fn a_full_listener_refuses_more_and_leaves_the_others_alone() {
     lab::run(|lab| {
         let other = "  - {name: other, listen: 0.0.0.0:12378, upstream: 127.0.0.1:2379, allow_from: [192.168.9.10]}";
-        let rig = Rig::start(lab, "max_connections: 2", other);
-        let (first, (mut client, mut server)) = (rig.open(), rig.open());
-        rig.assert_refused(LISTENER, b"ping", "over_limit");
-        rig.assert_relayed("192.168.9.150:12378", b"ping");
+        let testbed = Testbed::start(lab, "max_connections: 2", other);
+        let (first, (mut client, mut server)) = (testbed.open(), testbed.open());
+        testbed.assert_refused(LISTENER, b"ping", "over_limit");
+        testbed.assert_relayed("192.168.9.150:12378", b"ping");
         client.write_all(b"unharmed").unwrap();
         expect(&mut server, b"unharmed");
 
         let from = first.0.local_addr().unwrap();
         drop(first);
-        rig.sourcepin.record_of("close", from);
-        rig.open();
+        testbed.sourcepin.record_of("close", from);
+        testbed.open();
     });
 }

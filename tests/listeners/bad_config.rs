@@ -1,6 +1,6 @@
 //! A bad config is refused with its file, line and key, and what is allowed.
 
-use crate::rig::Hosts;
+use crate::testbed::Hosts;
 use lab::{Host, Lab, Sourcepin, Version};
 
 /// Lines 1 to 4. A test's own listener keys start on line 5.

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use crate::rig::{Hosts, NODE, Upstream, send, source_of};
+use crate::testbed::{Hosts, NODE, Upstream, send, source_of};
 use lab::{CertSpec, Host, Run, Sourcepin, VIP, Version, binary, eventually};
 
 /// The source that a new connection to a peer port gets.
@@ -83,7 +83,7 @@ fn each_way_to_name_the_source_pins_the_node_s_own_address() {
             lab.set_hosts("192.168.9.150 k8s-master1");
             let hosts = Hosts::new(lab, Version::V3_5);
             assert_eq!(peer_source(&hosts), VIP);
-            let _shim =
+            let _sourcepin =
                 Sourcepin::start(&hosts.node, &format!("version: 1\nadmin:\noutbound:\n{keys}\n"));
             assert_eq!(peer_source(&hosts), NODE, "{keys}");
         });
@@ -117,7 +117,7 @@ fn with_no_config_kubeadm_s_manifest_is_read_and_peer_dials_are_pinned() {
         assert!(hosts.node.command(binary()).arg("check").run().contains(NODE));
         assert_eq!(peer_source(&hosts), VIP);
 
-        let _shim = hosts.node.command(binary()).arg("run").background("sourcepin");
+        let _sourcepin = hosts.node.command(binary()).arg("run").background("sourcepin");
         eventually("it is ready", || {
             hosts.node.get("127.0.0.1:2391", "/readyz").is_ok_and(|ready| ready.status == 200)
         });

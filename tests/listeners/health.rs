@@ -1,6 +1,6 @@
 //! Health checks, which must not fill etcd's log.
 
-use crate::rig::{Hosts, LISTENER, NODE, Rig};
+use crate::testbed::{Hosts, LISTENER, NODE, Testbed};
 use lab::{Version, eventually, haproxy};
 
 const PROBES: &str = "sourcepin_probes_total";
@@ -8,18 +8,18 @@ const PROBES: &str = "sourcepin_probes_total";
 #[test]
 fn a_probe_that_sends_nothing_or_only_a_header_is_counted_and_goes_no_further() {
     lab::run(|lab| {
-        let rig = Rig::start(lab, "proxy_protocol_from: [192.168.9.10]", "");
-        drop(rig.hosts.node.connect(LISTENER).unwrap());
+        let testbed = Testbed::start(lab, "proxy_protocol_from: [192.168.9.10]", "");
+        drop(testbed.hosts.node.connect(LISTENER).unwrap());
         for probe in [
             &b""[..],
             b"PROXY TCP4 192.168.9.1 192.168.9.2 1 2\r\n",
             b"\r\n\r\n\0\r\nQUIT\n\x20\0\0\0",
         ] {
-            drop(rig.send(LISTENER, probe));
+            drop(testbed.send(LISTENER, probe));
         }
-        eventually("four probes are counted", || rig.sourcepin.metric(PROBES) == Some(4.0));
-        rig.upstream.assert_untouched();
-        assert_eq!(rig.sourcepin.stdout(), "");
+        eventually("four probes are counted", || testbed.sourcepin.metric(PROBES) == Some(4.0));
+        testbed.upstream.assert_untouched();
+        assert_eq!(testbed.sourcepin.stdout(), "");
     });
 }
 

@@ -8,5 +8,5 @@ mod health;
 mod opening;
 mod proxy_protocol;
 mod relay;
-mod rig;
+mod testbed;
 mod vip_cluster;

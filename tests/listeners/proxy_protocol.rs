@@ -4,7 +4,7 @@ use std::io::Write;
 
 use serde_json::json;
 
-use crate::rig::{LISTENER, NODE, Rig, expect, source_of};
+use crate::testbed::{LISTENER, NODE, Testbed, expect, source_of};
 use lab::{Host, Lab, Process, VIP, assert_fields, check, haproxy};
 
 const FROM_THE_CLIENT_HOST: &str = "proxy_protocol_from: [192.168.9.10]";
@@ -26,7 +26,7 @@ fn haproxy_s_header_names_the_real_client_and_is_not_passed_on() {
         ["send-proxy", "send-proxy-v2", "send-proxy-v2 proxy-v2-options crc32c,unique-id"]
     {
         lab::run(|lab| {
-            let rig = Rig::start(
+            let testbed = Testbed::start(
                 lab,
                 "proxy_protocol_from: [192.168.9.151], allow_from: [192.168.9.10, 'fd00::10']",
                 "",
@@ -35,7 +35,7 @@ fn haproxy_s_header_names_the_real_client_and_is_not_passed_on() {
             for (to, host) in
                 [("192.168.9.151:2379", "192.168.9.151"), ("[fd00::151]:2379", "fd00::151")]
             {
-                let record = rig.assert_relayed(to, &rig.hello(host));
+                let record = testbed.assert_relayed(to, &testbed.hello(host));
                 assert_fields(&record, json!({"destination": to, "tls": true, "sni": null}));
                 assert_fields(
                     check(&record, "server_san"),
@@ -49,38 +49,38 @@ fn haproxy_s_header_names_the_real_client_and_is_not_passed_on() {
 #[test]
 fn allow_from_tests_the_client_behind_haproxy() {
     lab::run(|lab| {
-        let rig = Rig::start(
+        let testbed = Testbed::start(
             lab,
             "proxy_protocol_from: [192.168.9.151], allow_from: [192.168.9.151]",
             "",
         );
         let _balancer = balancer(lab, "send-proxy-v2");
-        rig.assert_refused("192.168.9.151:2379", b"ping", "denied");
+        testbed.assert_refused("192.168.9.151:2379", b"ping", "denied");
     });
 }
 
 #[test]
 fn a_header_may_arrive_byte_by_byte_or_joined_to_the_hello() {
     lab::run(|lab| {
-        let rig = Rig::start(lab, FROM_THE_CLIENT_HOST, "");
-        let hello = rig.hello(VIP);
+        let testbed = Testbed::start(lab, FROM_THE_CLIENT_HOST, "");
+        let hello = testbed.hello(VIP);
         let v1 = b"PROXY TCP4 192.168.9.153 192.168.9.153 1111 2379\r\n".to_vec();
         let v2 =
             b"\r\n\r\n\0\r\nQUIT\n\x21\x11\0\x0c\xc0\xa8\x09\x99\xc0\xa8\x09\x99\x08\xae\x09\x4b"
                 .to_vec();
         for (header, client) in [(v1, "192.168.9.153:1111"), (v2, "192.168.9.153:2222")] {
-            let _joined = rig.send(LISTENER, &[&header[..], &hello].concat());
-            assert_eq!(source_of(&rig.upstream.expect(&hello)), NODE);
-            let record = rig.sourcepin.record_of("open", client.parse().unwrap());
+            let _joined = testbed.send(LISTENER, &[&header[..], &hello].concat());
+            assert_eq!(source_of(&testbed.upstream.expect(&hello)), NODE);
+            let record = testbed.sourcepin.record_of("open", client.parse().unwrap());
             assert_fields(&record, json!({"from_vip": true, "destination": "192.168.9.153:2379"}));
 
-            let mut dripping = rig.send(LISTENER, b"");
+            let mut dripping = testbed.send(LISTENER, b"");
             for byte in header {
                 dripping.write_all(&[byte]).unwrap();
                 std::thread::sleep(std::time::Duration::from_millis(2));
             }
             dripping.write_all(&hello).unwrap();
-            rig.upstream.expect(&hello);
+            testbed.upstream.expect(&hello);
         }
     });
 }
@@ -88,16 +88,16 @@ fn a_header_may_arrive_byte_by_byte_or_joined_to_the_hello() {
 #[test]
 fn a_listed_sender_must_send_a_valid_header() {
     lab::run(|lab| {
-        let rig = Rig::start(lab, FROM_THE_CLIENT_HOST, "");
+        let testbed = Testbed::start(lab, FROM_THE_CLIENT_HOST, "");
         let endless = [&b"PROXY TCP4 "[..], &[b'1'; 200]].concat();
         let unknown_version = b"\r\n\r\n\0\r\nQUIT\n\x31\x11\0\0ping";
         for opening in [
-            &rig.hello(NODE)[..],
+            &testbed.hello(NODE)[..],
             b"PROXY TCP4 192.168.9.1 nonsense 1 2\r\nping",
             &endless,
             unknown_version,
         ] {
-            rig.assert_refused(LISTENER, opening, "bad_opening");
+            testbed.assert_refused(LISTENER, opening, "bad_opening");
         }
     });
 }
@@ -106,21 +106,24 @@ fn a_listed_sender_must_send_a_valid_header() {
 fn a_header_from_anyone_else_is_not_believed() {
     lab::run(|lab| {
         let claim = b"PROXY TCP4 192.168.9.77 192.168.9.150 1111 2379\r\nping";
-        let rig =
-            Rig::start(lab, "proxy_protocol_from: [192.168.9.151], allow_from: [192.168.9.77]", "");
-        rig.assert_refused(LISTENER, claim, "denied");
+        let testbed = Testbed::start(
+            lab,
+            "proxy_protocol_from: [192.168.9.151], allow_from: [192.168.9.77]",
+            "",
+        );
+        testbed.assert_refused(LISTENER, claim, "denied");
     });
 }
 
 #[test]
 fn a_header_without_addresses_leaves_the_sender_as_the_client() {
     lab::run(|lab| {
-        let rig = Rig::start(lab, FROM_THE_CLIENT_HOST, "");
+        let testbed = Testbed::start(lab, FROM_THE_CLIENT_HOST, "");
         for header in [&b"PROXY UNKNOWN\r\n"[..], b"\r\n\r\n\0\r\nQUIT\n\x20\0\0\0"] {
-            let mut client = rig.send(LISTENER, &[header, b"ping"].concat());
-            rig.upstream.expect(b"ping").write_all(b"pong").unwrap();
+            let mut client = testbed.send(LISTENER, &[header, b"ping"].concat());
+            testbed.upstream.expect(b"ping").write_all(b"pong").unwrap();
             expect(&mut client, b"pong");
-            rig.sourcepin.record_of("open", client.local_addr().unwrap());
+            testbed.sourcepin.record_of("open", client.local_addr().unwrap());
         }
     });
 }

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::rig::{CLIENT, Hosts, NODE};
+use crate::testbed::{CLIENT, Hosts, NODE};
 use lab::{Cluster, Run, Sourcepin, VIP, Version};
 use lab::{address, assert_fields, check, eventually, haproxy};
 

@@ -28,7 +28,7 @@ fn fail_over(version: Version, count: usize) {
         let start = |cluster: &Cluster| -> Vec<Sourcepin> {
             cluster.members.iter().map(|member| start_sourcepin(member, "route")).collect()
         };
-        let mut shims = start(&cluster);
+        let mut sourcepins = start(&cluster);
         let mut loaded = LoadedCluster::start(cluster);
         let before = loaded.disruptions();
         assert_eq!((before.rejections, before.failed_writes), (0, 0));
@@ -36,9 +36,9 @@ fn fail_over(version: Version, count: usize) {
         for round in 0..count {
             let (killed, frozen) = (round % 5 == 2, round % 5 == 4);
             if killed {
-                shims.clear();
+                sourcepins.clear();
             } else if frozen {
-                shims.iter().for_each(|shim| shim.signal(Signal::SIGSTOP));
+                sourcepins.iter().for_each(|sourcepin| sourcepin.signal(Signal::SIGSTOP));
             }
             let holder = loaded.holder;
             let unpinned = loaded.cluster.members[holder].host.ip("route get 192.168.9.1");
@@ -58,11 +58,11 @@ fn fail_over(version: Version, count: usize) {
             });
             assert_eq!(loaded.disruptions(), before, "after failover {round}");
             if killed {
-                shims = start(&loaded.cluster);
+                sourcepins = start(&loaded.cluster);
             } else {
-                shims.iter().for_each(|shim| shim.signal(Signal::SIGCONT));
+                sourcepins.iter().for_each(|sourcepin| sourcepin.signal(Signal::SIGCONT));
             }
-            shims.iter().for_each(Sourcepin::wait_ready);
+            sourcepins.iter().for_each(Sourcepin::wait_ready);
         }
         let writes: u64 = loaded.writers.iter().map(Writer::succeeded).sum();
         println!("etcd {version}: {count} failovers, {writes} writes, {:?}", loaded.disruptions());

@@ -38,8 +38,8 @@ fn a_vip_that_is_the_only_accepted_source_is_left_and_reported() {
         let _second = second_network(lab, &node);
         node.ip("address add 10.7.0.9/26 dev eth1");
         let config = config(&node, &[V4.pin, "10.7.0.9"], "vips: [10.7.0.9]");
-        let shim = Sourcepin::spawn(&node, &(config + &members(&SECOND[..1])));
-        wait_unready(&shim, "dials the member 10.7.0.2:2380 from the VIP 10.7.0.9");
+        let sourcepin = Sourcepin::spawn(&node, &(config + &members(&SECOND[..1])));
+        wait_unready(&sourcepin, "dials the member 10.7.0.2:2380 from the VIP 10.7.0.9");
         assert_eq!(source(&node, SECOND[0]), "10.7.0.9");
     });
 }
@@ -68,13 +68,13 @@ fn a_member_that_joined_later_is_known_from_its_connections_and_from_the_databas
         joiner.set("initial-cluster-state", "existing").start();
         eventually("the joiner rejects the first member", || !cluster.san_rejections().is_empty());
         assert!(!is_pinned());
-        let shim = Sourcepin::start(&first, &blind);
+        let sourcepin = Sourcepin::start(&first, &blind);
         eventually("the joiner is seen to be a member", is_pinned);
         cluster.members.iter().for_each(lab::Member::wait_healthy);
 
         // A restart does not forget it, even while it makes no connection.
         cluster.members[1].stop();
-        drop(shim);
+        drop(sourcepin);
         drop(Sourcepin::start(&first, &blind));
         assert!(is_pinned());
 
@@ -101,19 +101,22 @@ fn a_burst_of_addresses_leaves_it_ready() {
         let (node, _peer) = holder_and_peer(lab);
         node.ip("link add kube-ipvs0 type bridge");
         let config = dual_config(&node, "");
-        let shim = assert_cured(&node, &config, &vip_cases());
+        let sourcepin = assert_cured(&node, &config, &vip_cases());
         let add = |n| format!("address add 10.96.{}.{}/32 dev kube-ipvs0\n", n / 250, n % 250);
         let batch = node.write("services", (0..6000).map(add).collect::<String>());
         let burst = node.tool("ip").arg("-batch").arg(batch).background("the burst");
         while burst.is_running() {
             let (ready, pin) = (
-                shim.get("/readyz"),
-                node.command(lab::binary()).args(["pin", "--config"]).arg(&shim.config).finish(),
+                sourcepin.get("/readyz"),
+                node.command(lab::binary())
+                    .args(["pin", "--config"])
+                    .arg(&sourcepin.config)
+                    .finish(),
             );
             assert!(ready.status == 200 && pin.success(), "{}\n{pin:?}", ready.body);
             assert_eq!(source(&node, V4.peer), V4.pin);
         }
-        assert!(!shim.stderr().contains("not pinned"), "{}", shim.stderr());
+        assert!(!sourcepin.stderr().contains("not pinned"), "{}", sourcepin.stderr());
     });
 }
 

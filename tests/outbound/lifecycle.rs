@@ -13,14 +13,14 @@ fn the_route_outlives_the_process_and_a_restart_adopts_it() {
     lab::run(|lab| {
         let (node, _peer) = holder_and_peer(lab);
         let config = dual_config(&node, "");
-        let mut shim = assert_cured(&node, &config, &vip_cases());
+        let mut sourcepin = assert_cured(&node, &config, &vip_cases());
         let pinned = routing(&node);
         let monitor = node.tool("ip").args(["monitor", "rule", "route"]).background("ip monitor");
         for signal in [Signal::SIGTERM, Signal::SIGKILL] {
-            shim.signal(signal);
-            shim.wait_exit();
+            sourcepin.signal(signal);
+            sourcepin.wait_exit();
             assert_sources(&node, |family| family.pin);
-            shim = Sourcepin::start(&node, &config);
+            sourcepin = Sourcepin::start(&node, &config);
             assert_eq!(routing(&node), pinned);
         }
         node.ip("rule add pref 7 fwmark 7 lookup 7");
@@ -67,7 +67,7 @@ fn duplicates_and_leftovers_of_a_crash_are_cleared() {
         let pinned = routing(&node);
         node.ip("rule add pref 32766 from 0.0.0.0/32 iif lo ipproto tcp dport 2380 lookup 2381 proto 238");
         node.ip("route add default dev eth0 src 192.168.9.153 table 2381 proto 238");
-        let _shim = Sourcepin::start(&node, &config);
+        let _sourcepin = Sourcepin::start(&node, &config);
         assert_eq!(routing(&node), pinned);
     });
 }
@@ -77,11 +77,11 @@ fn a_reload_that_turns_the_route_off_removes_it() {
     lab::run(|lab| {
         let (node, _peer) = holder_and_peer(lab);
         let (before, config) = (routing(&node), dual_config(&node, ""));
-        let shim = assert_cured(&node, &config, &vip_cases());
-        shim.rewrite(&config.replace("outbound:\n", ""));
+        let sourcepin = assert_cured(&node, &config, &vip_cases());
+        sourcepin.rewrite(&config.replace("outbound:\n", ""));
         eventually("the route goes", || routing(&node) == before);
-        shim.wait_ready();
-        shim.rewrite(&config);
+        sourcepin.wait_ready();
+        sourcepin.rewrite(&config);
         wait_source(&node, V4.peer, V4.pin);
     });
 }
@@ -93,7 +93,7 @@ fn a_process_with_no_outbound_leaves_the_route_of_pin_alone() {
         let config = dual_config(&node, "");
         assert!(Sourcepin::once(&node, "pin", &config).success());
         let off = config.replace("outbound:\n", "");
-        let _shim = Sourcepin::start(&node, &off);
+        let _sourcepin = Sourcepin::start(&node, &off);
         assert_sources(&node, |family| family.pin);
         let refused = Sourcepin::once(&node, "pin", &off);
         assert!(refused.code == Some(2) && refused.stderr.contains("`route` mode"), "{refused:?}");
@@ -107,8 +107,8 @@ fn an_address_that_etcd_would_reject_is_never_pinned() {
         let config = config(&node, &[V4.vip], "source: 192.168.9.150");
         let refused = Sourcepin::once(&node, "pin", &config);
         assert!(refused.code == Some(1) && refused.stderr.contains("would reject"), "{refused:?}");
-        let shim = Sourcepin::spawn(&node, &config);
-        wait_unready(&shim, "etcd would reject 192.168.9.150");
+        let sourcepin = Sourcepin::spawn(&node, &config);
+        wait_unready(&sourcepin, "etcd would reject 192.168.9.150");
         assert_eq!(marked(&node), [""; 0]);
     });
 }
@@ -128,9 +128,9 @@ fn loopback_is_never_pinned_although_the_certificate_lists_it() {
             let refused = Sourcepin::once(&node, command, &bad);
             assert!(refused.code == Some(2) && refused.stderr.contains("loopback"), "{refused:?}");
         }
-        let shim = assert_cured(&node, &good, &vip_cases()[..1]);
-        shim.rewrite(&bad);
-        eventually("the reload is refused", || shim.stderr().contains("reload refused"));
+        let sourcepin = assert_cured(&node, &good, &vip_cases()[..1]);
+        sourcepin.rewrite(&bad);
+        eventually("the reload is refused", || sourcepin.stderr().contains("reload refused"));
         assert_eq!(source(&node, V4.peer), V4.pin);
     });
 }
@@ -139,8 +139,8 @@ fn loopback_is_never_pinned_although_the_certificate_lists_it() {
 fn one_family_stays_pinned_while_the_other_has_no_address() {
     lab::run(|lab| {
         let (node, _peer) = node_and_peer(lab, &[V4.pin_net, V4.vip_net]);
-        let shim = Sourcepin::spawn(&node, &dual_config(&node, ""));
-        wait_unready(&shim, V6.pin);
+        let sourcepin = Sourcepin::spawn(&node, &dual_config(&node, ""));
+        wait_unready(&sourcepin, V6.pin);
         assert_eq!(source(&node, V4.peer), V4.pin);
     });
 }
@@ -149,17 +149,18 @@ fn one_family_stays_pinned_while_the_other_has_no_address() {
 fn a_missing_net_admin_says_what_to_add() {
     lab::run(|lab| {
         let (node, _peer) = holder_and_peer(lab);
-        let shim = Sourcepin::spawn_with(&node, unprivileged(&node), &dual_config(&node, ""));
-        wait_unready(&shim, "add NET_ADMIN");
-        assert_eq!(shim.get("/livez").status, 200);
+        let sourcepin = Sourcepin::spawn_with(&node, unprivileged(&node), &dual_config(&node, ""));
+        wait_unready(&sourcepin, "add NET_ADMIN");
+        assert_eq!(sourcepin.get("/livez").status, 200);
 
-        let attempt =
-            |command| unprivileged(&node).args([command, "--config"]).arg(&shim.config).finish();
+        let attempt = |command| {
+            unprivileged(&node).args([command, "--config"]).arg(&sourcepin.config).finish()
+        };
         let pin = attempt("pin");
         assert!(pin.code == Some(1) && pin.stderr.contains("add NET_ADMIN"), "{pin:?}");
         // It can still verify and record a pin that root made.
-        node.command(binary()).args(["pin", "--config"]).arg(&shim.config).run();
-        shim.wait_ready();
+        node.command(binary()).args(["pin", "--config"]).arg(&sourcepin.config).run();
+        sourcepin.wait_ready();
         let unpin = attempt("unpin");
         assert!(unpin.code == Some(1) && unpin.stderr.contains("add NET_ADMIN"), "{unpin:?}");
     });

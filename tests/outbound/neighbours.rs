@@ -24,7 +24,7 @@ fn pods_are_reached_and_forwarded_as_before() {
         let refusals = || unused.map(|to| dial(&node, to).unwrap_err().raw_os_error());
         let before = refusals();
 
-        let _shim = assert_cured(&node, &dual_config(&node, ""), &vip_cases());
+        let _sourcepin = assert_cured(&node, &dual_config(&node, ""), &vip_cases());
         assert_eq!(source(&pod, V4.peer), "192.168.10.5");
         assert_eq!(source(&pod, V6.peer), "fd00:9::a05");
         assert_eq!(source(&far_side, "192.168.10.5:2380"), "192.168.9.152");
@@ -42,7 +42,7 @@ fn a_destination_that_main_throws_does_not_take_the_default_route() {
         ip(&node, "route add default via fd00:9::1; route add throw fd00:50::/64");
         let refusal = || dial(&node, FAR[1]).unwrap_err().raw_os_error();
         let before = refusal();
-        let _shim = assert_cured(&node, &dual_config(&node, ""), &vip_cases());
+        let _sourcepin = assert_cured(&node, &dual_config(&node, ""), &vip_cases());
         assert_eq!(refusal(), before);
     });
 }
@@ -56,7 +56,7 @@ fn local_destinations_keep_their_source_wherever_the_local_rule_is() {
             ip(&node, &format!("{flag} rule add pref 100 lookup local; {flag} rule del pref 0"));
         }
         let node = peer(node);
-        let _shim = assert_cured(&node, &dual_config(&node, ""), &vip_cases());
+        let _sourcepin = assert_cured(&node, &dual_config(&node, ""), &vip_cases());
         for own in ["127.0.0.1", V4.vip] {
             assert_eq!(source(&node, &format!("{own}:2380")), own);
         }
@@ -81,8 +81,9 @@ fn a_peer_that_is_routed_by_anothers_table_is_pinned_and_still_routed_by_it() {
         }
         let before = routing(&node);
         let cases = [(FAR[0], V4.vip, V4.pin), (FAR[1], V6.vip, V6.pin)];
-        let shim = assert_cured(&node, &dual_config(&node, ""), &[cases, vip_cases()].concat());
-        drop(shim);
+        let sourcepin =
+            assert_cured(&node, &dual_config(&node, ""), &[cases, vip_cases()].concat());
+        drop(sourcepin);
         assert!(unpin(&node).success());
         assert_eq!(routing(&node), before);
     });
@@ -103,7 +104,7 @@ fn a_socket_that_is_bound_by_its_owner_keeps_its_source_and_its_table() {
             node.ip(&format!("{flag} rule add pref 5270 lookup 52"));
             node.ip(&format!("{flag} rule add pref 9000 from {vip} lookup 7"));
         }
-        let _shim = Sourcepin::start(&node, &dual_config(&node, ""));
+        let _sourcepin = Sourcepin::start(&node, &dual_config(&node, ""));
         for (family, to) in FAMILIES.into_iter().zip(FAR) {
             let stream = node.connect_from(family.vip, to).unwrap();
             assert_eq!(BufReader::new(stream).lines().next().unwrap().unwrap(), family.vip);
@@ -119,7 +120,7 @@ fn an_ipv6_route_for_one_source_still_takes_that_source() {
         let _far = far_peer(lab);
         node.ip("route add default via fd00:9::99 metric 1");
         node.ip("-6 route add default from fd00:9::153 via fd00:9::1");
-        let _shim = assert_cured(&node, &dual_config(&node, ""), &vip_cases());
+        let _sourcepin = assert_cured(&node, &dual_config(&node, ""), &vip_cases());
         let path = node.ip("route get fd00:50::2 from fd00:9::153 ipproto tcp dport 2380");
         assert!(path.contains("via fd00:9::1 "), "{path}");
     });
@@ -133,7 +134,7 @@ fn a_table_that_is_in_use_is_not_taken_and_one_that_comes_into_use_is_left() {
             node.ip(&format!("{flag} route add blackhole default table 2380"));
             node.ip(&format!("{flag} rule add pref 32765 fwmark 7 lookup 2381"));
         }
-        let shim = assert_cured(&node, &dual_config(&node, ""), &vip_cases());
+        let sourcepin = assert_cured(&node, &dual_config(&node, ""), &vip_cases());
         let all_in = |table| marked(&node).iter().all(|line| format!("{line} ").contains(table));
         assert!(all_in(" 2382 "), "{}", routing(&node));
 
@@ -143,7 +144,7 @@ fn a_table_that_is_in_use_is_not_taken_and_one_that_comes_into_use_is_left() {
         );
         eventually("the pin moves to another table", || all_in(" 2383 "));
         FAMILIES.iter().for_each(|family| assert_eq!(source(&node, family.peer), family.pin));
-        drop(shim);
+        drop(sourcepin);
         assert!(unpin(&node).success());
         let left = routing(&node);
         assert_eq!(left.lines().filter(|line| line.contains(" 238")).count(), 6, "{left}");
@@ -155,13 +156,13 @@ fn a_rule_that_defeats_the_pin_makes_it_unready_with_the_reason() {
     lab::run(|lab| {
         let (node, _peer) = holder_and_peer(lab);
         let config = dual_config(&node, "") + "  initial_cluster: [https://192.168.9.152:2380]\n";
-        let shim = Sourcepin::start(&node, &config);
+        let sourcepin = Sourcepin::start(&node, &config);
         // It may or may not apply to etcd, so sourcepin does not go ahead of it.
         node.ip("route add default dev eth0 src 192.168.9.153 table 7");
         node.ip("rule add pref 1 uidrange 0-65535 lookup 7");
-        wait_unready(&shim, "dials 192.168.9.152:2380 from 192.168.9.153");
+        wait_unready(&sourcepin, "dials 192.168.9.152:2380 from 192.168.9.153");
         node.ip("rule del pref 1");
-        shim.wait_ready();
+        sourcepin.wait_ready();
     });
 }
 
@@ -181,9 +182,9 @@ fn among_five_thousand_routes_the_pin_holds_and_comes_to_rest() {
         ip(&node, "route add fd00:50::/64 via fd00:9::1");
         let far_cases = [(FAR[0], V4.vip, V4.pin), (FAR[1], V6.vip, V6.pin)];
         let config = dual_config(&node, "") + &members(&FAR);
-        let shim = assert_cured(&node, &config, &[vip_cases(), far_cases].concat());
+        let sourcepin = assert_cured(&node, &config, &[vip_cases(), far_cases].concat());
         assert!(marked(&node).len() < 10, "{:?}", marked(&node));
-        shim.wait_output("more than 1000 IPv6 routes");
+        sourcepin.wait_output("more than 1000 IPv6 routes");
 
         // A route to a member is still followed.
         node.ip("route replace fd00:50::2 via fd00:9::99");
@@ -195,9 +196,9 @@ fn among_five_thousand_routes_the_pin_holds_and_comes_to_rest() {
         node.ip("-4 rule del lookup 2380");
         wait_source(&node, V4.peer, V4.pin);
         eventually("the repair is counted", || {
-            shim.metric("sourcepin_route_repairs_total") > Some(0.0)
+            sourcepin.metric("sourcepin_route_repairs_total") > Some(0.0)
         });
         std::thread::sleep(std::time::Duration::from_millis(1500));
-        assert_eq!(shim.metric("sourcepin_route_repairs_total"), Some(1.0));
+        assert_eq!(sourcepin.metric("sourcepin_route_repairs_total"), Some(1.0));
     });
 }

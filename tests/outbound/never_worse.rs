@@ -43,9 +43,9 @@ fn assert_works_without_and_with(
     cluster.members.iter_mut().for_each(|member| _ = member.set("election-timeout", "1000"));
     assert_all_write_after_a_restart(&mut cluster);
     let start = |member: &Member| Sourcepin::start(&member.host, &config(member));
-    let shims = cluster.members.iter().map(start).collect();
+    let sourcepins = cluster.members.iter().map(start).collect();
     assert_all_write_after_a_restart(&mut cluster);
-    shims
+    sourcepins
 }
 
 fn plain_config(member: &Member) -> String {
@@ -82,12 +82,12 @@ fn a_cluster_on_two_networks_with_an_unreadable_certificate_keeps_its_members_an
             let both = [&*format!("192.168.9.{last}"), &format!("10.50.0.{last}")];
             cluster.ca.issue(member.host.path("pki/peer"), CertSpec::new(&member.host.name, &both));
         }
-        let shims = assert_works_without_and_with(cluster, |member| {
+        let sourcepins = assert_works_without_and_with(cluster, |member| {
             let manifest = std::fs::read_to_string(member.manifest()).unwrap();
             let copy = member.host.write("copy.yaml", manifest.replace("peer.crt", "hidden.crt"));
             format!("version: 1\netcd: {{settings: {}}}\noutbound:\nadmin:\n", copy.display())
         });
-        shims[0].wait_output("member 10.50.0.151 are left alone, and leave from 10.50.0.150");
+        sourcepins[0].wait_output("member 10.50.0.151 are left alone, and leave from 10.50.0.150");
     });
 }
 
@@ -98,9 +98,9 @@ fn a_stranger_on_a_second_network_is_reached_as_before() {
         let _second = second_network(lab, &node);
         let sources = || SECOND.map(|to| source(&node, to));
         assert_eq!(sources(), SECOND_NIC);
-        let shim = assert_cured(&node, &dual_config(&node, ""), &vip_cases());
+        let sourcepin = assert_cured(&node, &dual_config(&node, ""), &vip_cases());
         assert_eq!(sources(), SECOND_NIC);
-        drop(shim);
+        drop(sourcepin);
         assert_eq!(sources(), SECOND_NIC);
     });
 }
@@ -135,10 +135,10 @@ fn a_renewal_of_the_pinned_address_moves_nothing_to_another_nic() {
         };
         renew(&|| {});
 
-        let shim = Sourcepin::start(&node, &config(&node, &[V4.pin, SECOND_NIC[0]], ""));
-        renew(&|| wait_unready(&shim, "names 192.168.9.150, which this node does not have"));
-        shim.wait_ready();
-        assert!(!shim.stderr().contains("pinned 10.7.0.1"), "{}", shim.stderr());
+        let sourcepin = Sourcepin::start(&node, &config(&node, &[V4.pin, SECOND_NIC[0]], ""));
+        renew(&|| wait_unready(&sourcepin, "names 192.168.9.150, which this node does not have"));
+        sourcepin.wait_ready();
+        assert!(!sourcepin.stderr().contains("pinned 10.7.0.1"), "{}", sourcepin.stderr());
     });
 }
 
@@ -215,13 +215,13 @@ fn a_dial_fails_over_when_the_preferred_ipv6_router_expires() {
         };
         assert_eq!(expire(&|| {}), V6.vip);
 
-        let shim = Sourcepin::start(&node, &dual_config(&node, ""));
+        let sourcepin = Sourcepin::start(&node, &dual_config(&node, ""));
         expire(&|| {
             // Longer than the lifetime, so only a copy that is renewed is still there.
             sleep(Duration::from_millis(3500));
             wait_source(&node, FAR[1], V6.pin);
         });
         wait_source(&node, FAR[1], V6.pin);
-        expire(&|| shim.signal(lab::Signal::SIGKILL));
+        expire(&|| sourcepin.signal(lab::Signal::SIGKILL));
     });
 }

@@ -12,10 +12,10 @@ use lab::{Host, Signal, Sourcepin, eventually, within};
 const PROMPTLY: Duration = Duration::from_secs(20);
 
 #[track_caller]
-fn wait_repaired(shim: &Sourcepin, to: &str, expected: &str) {
-    shim.signal(Signal::SIGCONT);
+fn wait_repaired(sourcepin: &Sourcepin, to: &str, expected: &str) {
+    sourcepin.signal(Signal::SIGCONT);
     within(PROMPTLY, &format!("{to} sees {expected}"), || {
-        dial(&shim.host, to).ok().filter(|(_, seen)| seen == expected)
+        dial(&sourcepin.host, to).ok().filter(|(_, seen)| seen == expected)
     });
 }
 
@@ -29,11 +29,11 @@ fn bounce(node: &Host, device: &str) {
 fn a_deleted_rule_or_route_and_a_link_bounce_are_repaired() {
     lab::run(|lab| {
         let (node, _peer) = holder_and_peer(lab);
-        let shim = Sourcepin::start(&node, &dual_config(&node, ""));
+        let sourcepin = Sourcepin::start(&node, &dual_config(&node, ""));
         let pinned = marked(&node);
         for family in FAMILIES {
             for fault in ["rule del lookup 2380", "route flush table 2380", "bounce"] {
-                shim.signal(Signal::SIGSTOP);
+                sourcepin.signal(Signal::SIGSTOP);
                 if fault == "bounce" {
                     bounce(&node, "eth0");
                 } else {
@@ -50,11 +50,11 @@ fn a_deleted_rule_or_route_and_a_link_bounce_are_repaired() {
                     );
                 }
                 wait_source(&node, family.peer, family.vip);
-                wait_repaired(&shim, family.peer, family.pin);
+                wait_repaired(&sourcepin, family.peer, family.pin);
                 eventually("all is as it was", || marked(&node) == pinned);
             }
         }
-        assert!(shim.metric("sourcepin_route_repairs_total") >= Some(5.0));
+        assert!(sourcepin.metric("sourcepin_route_repairs_total") >= Some(5.0));
     });
 }
 
@@ -64,18 +64,18 @@ fn a_changed_gateway_is_followed() {
         let (node, _peer) = holder_and_peer(lab);
         let (router, _far) = far_peer(lab);
         ip(&node, "route add default via 192.168.0.1; route add default via fd00:9::1");
-        let shim = Sourcepin::start(&node, &dual_config(&node, ""));
-        shim.signal(Signal::SIGSTOP);
+        let sourcepin = Sourcepin::start(&node, &dual_config(&node, ""));
+        sourcepin.signal(Signal::SIGSTOP);
         ip(&router, "address add 192.168.0.2/16 dev eth0; address del 192.168.0.1/16 dev eth0");
         ip(&router, "address add fd00:9::2/64 dev eth0; address del fd00:9::1/64 dev eth0");
         ip(&node, "route replace default via 192.168.0.2; route replace default via fd00:9::2");
         assert_eq!(source(&node, FAR[0]), V4.pin, "IPv4 needs no help");
         assert!(node.ip("route get fd00:50::2 ipproto tcp dport 2380").contains("via fd00:9::1 "));
-        shim.signal(Signal::SIGCONT);
+        sourcepin.signal(Signal::SIGCONT);
         within(PROMPTLY, "the copy follows", || {
             node.ip("route get fd00:50::2 ipproto tcp dport 2380").find("via fd00:9::2 ")
         });
-        wait_repaired(&shim, FAR[1], V6.pin);
+        wait_repaired(&sourcepin, FAR[1], V6.pin);
     });
 }
 
@@ -86,18 +86,21 @@ fn an_address_that_comes_late_is_pinned_and_one_that_goes_takes_the_route_along(
             // Another address in the subnet keeps the device's routes alive.
             let (node, _peer) =
                 node_and_peer(lab, &[family.vip_net, "fd00:9::1:1/64 preferred_lft 0"]);
-            let shim = Sourcepin::spawn(&node, &config(&node, &[family.pin], ""));
-            wait_unready(&shim, &format!("names {}, which this node does not have", family.pin));
+            let sourcepin = Sourcepin::spawn(&node, &config(&node, &[family.pin], ""));
+            wait_unready(
+                &sourcepin,
+                &format!("names {}, which this node does not have", family.pin),
+            );
             assert_eq!(marked(&node), [""; 0]);
 
             node.ip(&format!("address add {} dev eth0", family.pin_net));
             within(PROMPTLY, "the route appears", || (marked(&node).len() >= 2).then_some(()));
-            shim.wait_ready();
+            sourcepin.wait_ready();
             assert_eq!(source(&node, family.peer), family.pin);
 
             node.ip(&format!("address del {} dev eth0", family.pin_net));
             within(PROMPTLY, "the route goes", || marked(&node).is_empty().then_some(()));
-            wait_unready(&shim, family.vip);
+            wait_unready(&sourcepin, family.vip);
             assert_eq!(source(&node, family.peer), family.vip);
         });
     }
@@ -108,11 +111,11 @@ fn a_changed_address_is_followed() {
     lab::run(|lab| {
         let (node, _peer) = holder_and_peer(lab);
         let config = "version: 1\noutbound:\nadmin:\nvips: [192.168.9.153, 'fd00:9::153']\n";
-        let shim = assert_cured(&node, config, &vip_cases());
+        let sourcepin = assert_cured(&node, config, &vip_cases());
         ip(&node, "address add 192.168.9.160/16 dev eth0; address del 192.168.9.150/16 dev eth0");
         ip(&node, "address add fd00:9::160/64 dev eth0; address del fd00:9::150/64 dev eth0");
-        wait_repaired(&shim, V4.peer, "192.168.9.160");
-        wait_repaired(&shim, V6.peer, "fd00:9::160");
+        wait_repaired(&sourcepin, V4.peer, "192.168.9.160");
+        wait_repaired(&sourcepin, V6.peer, "fd00:9::160");
     });
 }
 
@@ -120,7 +123,7 @@ fn a_changed_address_is_followed() {
 fn no_dial_falls_into_a_gap_while_rules_and_routes_are_replaced() {
     lab::run(|lab| {
         let (node, _peer) = holder_and_peer(lab);
-        let shim = assert_cured(&node, &dual_config(&node, ""), &vip_cases());
+        let sourcepin = assert_cured(&node, &dual_config(&node, ""), &vip_cases());
         let done = AtomicBool::new(false);
         let has = |text: &str| marked(&node).iter().filter(|line| line.contains(text)).count() == 2;
         thread::scope(|scope| {
@@ -141,7 +144,7 @@ fn no_dial_falls_into_a_gap_while_rules_and_routes_are_replaced() {
                     eventually("the pin moves", || has(&format!("lookup {}", 2381 + step)));
                 }
                 let narrower = "outbound: {peer_ports: [2380, 2480], destinations: [192.168.9.0/24, 'fd00:9::/112']}";
-                shim.rewrite(&dual_config(&node, narrower));
+                sourcepin.rewrite(&dual_config(&node, narrower));
                 eventually("the reload applies", || has("dport 2480 lookup"));
             });
             let outcome = changes.join();

@@ -48,7 +48,7 @@ fn a_leader_with_the_vip_sends_a_snapshot_by_the_route() {
         });
         assert!(!has_the_write(&cluster.members[2]));
 
-        let _shim = start_sourcepin(&cluster.members[leader], "route");
+        let _sourcepin = start_sourcepin(&cluster.members[leader], "route");
         wait_for_snapshot(&cluster, leader);
     });
 }
@@ -58,14 +58,14 @@ fn a_leader_with_the_vip_sends_a_snapshot_through_the_tunnel() {
     lab::run(|lab| {
         let mut cluster = Cluster::new(lab, Version::V3_5);
         cluster.members.iter_mut().for_each(use_tunnel);
-        let shims: Vec<_> =
+        let sourcepins: Vec<_> =
             cluster.members.iter().map(|member| start_sourcepin(member, "tunnel")).collect();
         let leader = leave_one_behind(&mut cluster);
         cluster.members[2].start();
         wait_for_snapshot(&cluster, leader);
 
         assert_eq!(cluster.members.iter().map(san_rejections).sum::<usize>(), 0);
-        shims[leader].record_where("a dial that would have been rejected", |record| {
+        sourcepins[leader].record_where("a dial that would have been rejected", |record| {
             record["event"] == "open"
                 && record["upstream"] == "192.168.9.152:2380"
                 && check(record, "original_source_san")["verdict"] == "fail"

@@ -19,10 +19,10 @@ fn one_screen_shows_the_pin_the_connections_and_the_failed_checks() {
     lab::run(|lab| {
         let (node, _peer) = holder_and_peer(lab);
         let (on_vip, _) = dial(&node, V4.peer).unwrap();
-        let shim = Sourcepin::start(&node, &config(&node, &[V4.pin], "vips: [192.168.9.153]"));
+        let sourcepin = Sourcepin::start(&node, &config(&node, &[V4.pin], "vips: [192.168.9.153]"));
         let pinned: Vec<_> = (0..20).map(|_| dial(&node, V4.peer).unwrap().0).collect();
         for stream in pinned.iter().chain([&on_vip]) {
-            shim.record_of("open", stream.local_addr().unwrap());
+            sourcepin.record_of("open", stream.local_addr().unwrap());
         }
 
         let screen = status(&node, &[]);
@@ -60,10 +60,10 @@ fn an_unready_process_gives_its_reason_and_exit_status_1() {
         let (node, _peer) = node_and_peer(lab, &[V4.vip_net]);
         let config =
             config(&node, &[V4.pin], "").replace("admin:", "admin: {listen: 127.0.0.1:9000}");
-        let mut shim = Sourcepin::spawn(&node, &config);
-        shim.admin = "127.0.0.1:9000".to_owned();
-        wait_unready(&shim, V4.pin);
-        let screen = status(&node, &["--admin", &shim.admin]);
+        let mut sourcepin = Sourcepin::spawn(&node, &config);
+        sourcepin.admin = "127.0.0.1:9000".to_owned();
+        wait_unready(&sourcepin, V4.pin);
+        let screen = status(&node, &["--admin", &sourcepin.admin]);
         assert_eq!(screen.code, Some(1));
         assert_shows(&screen.stdout, &["NOT READY", "which this node does not have", V4.vip_net]);
 

@@ -200,11 +200,11 @@ pub fn assert_cured(node: &Host, config: &str, cases: &[(&str, &str, &str)]) -> 
     for (to, wrong, _) in cases {
         assert_eq!(source(node, to), *wrong, "{to} without sourcepin");
     }
-    let shim = Sourcepin::start(node, config);
+    let sourcepin = Sourcepin::start(node, config);
     for (to, _, right) in cases {
         assert_eq!(source(node, to), *right, "{to} with sourcepin\n{}", routing(node));
     }
-    shim
+    sourcepin
 }
 
 /// The cases of [`holder_and_peer`].
@@ -254,8 +254,8 @@ pub fn unprivileged(node: &Host) -> std::process::Command {
 
 /// Waits until `/readyz` fails with `text` in its reason.
 #[track_caller]
-pub fn wait_unready(shim: &Sourcepin, text: &str) {
+pub fn wait_unready(sourcepin: &Sourcepin, text: &str) {
     eventually(&format!("/readyz fails with {text:?}"), || {
-        shim.wait_status("/readyz", 503).body.contains(text)
+        sourcepin.wait_status("/readyz", 503).body.contains(text)
     });
 }

@@ -7,7 +7,7 @@ use lab::Sourcepin;
 fn an_ipv4_vip_with_a_longer_prefix_is_not_the_source() {
     lab::run(|lab| {
         let (node, _peer) = holder_and_peer(lab);
-        let _shim =
+        let _sourcepin =
             assert_cured(&node, &config(&node, &[V4.pin], ""), &[(V4.peer, V4.vip, V4.pin)]);
         assert_eq!(source(&node, V6.peer), V6.vip, "nothing was said about IPv6");
     });
@@ -17,7 +17,7 @@ fn an_ipv4_vip_with_a_longer_prefix_is_not_the_source() {
 fn an_ipv6_vip_is_not_the_source() {
     lab::run(|lab| {
         let (node, _peer) = holder_and_peer(lab);
-        let _shim =
+        let _sourcepin =
             assert_cured(&node, &config(&node, &[V6.pin], ""), &[(V6.peer, V6.vip, V6.pin)]);
         assert_eq!(source(&node, V4.peer), V4.vip, "nothing was said about IPv4");
     });
@@ -27,7 +27,7 @@ fn an_ipv6_vip_is_not_the_source() {
 fn both_families_are_pinned_and_other_ports_are_not() {
     lab::run(|lab| {
         let (node, _peer) = holder_and_peer(lab);
-        let _shim = assert_cured(&node, &dual_config(&node, ""), &vip_cases());
+        let _sourcepin = assert_cured(&node, &dual_config(&node, ""), &vip_cases());
         for family in FAMILIES {
             assert_eq!(source(&node, &family.peer.replace(":2380", ":2379")), family.vip);
         }
@@ -52,7 +52,7 @@ fn the_certified_one_of_two_nics_in_a_subnet_is_the_source() {
         let (node, _peer) = node_and_peer(lab, &["192.168.9.140/16", "fd00:9::140/64"]);
         node.attach("eth1", "lan", &["192.168.9.150/16 metric 500", "fd00:9::150/64 metric 500"]);
         let cases = [(V4.peer, "192.168.9.140", V4.pin), (V6.peer, "fd00:9::140", V6.pin)];
-        let _shim = assert_cured(&node, &dual_config(&node, ""), &cases);
+        let _sourcepin = assert_cured(&node, &dual_config(&node, ""), &cases);
         for query in ["192.168.9.152 from 192.168.9.150", "fd00:9::152"] {
             let path = node.ip(&format!("route get {query} ipproto tcp dport 2380"));
             assert!(path.contains("dev eth0"), "the next hop changed: {path}");
@@ -93,7 +93,7 @@ fn every_port_of_the_peer_urls_and_the_initial_cluster_is_pinned() {
         let (node, _peer) = holder_and_peer(lab);
         let config = dual_config(&node, "") + "  initial_cluster: [https://192.168.9.152:2480]\n";
         let more = [("192.168.9.152:2480", V4.vip, V4.pin), ("[fd00:9::152]:2480", V6.vip, V6.pin)];
-        let _shim = assert_cured(&node, &config, &[vip_cases(), more].concat());
+        let _sourcepin = assert_cured(&node, &config, &[vip_cases(), more].concat());
         assert_eq!(source(&node, "192.168.9.152:2379"), V4.vip);
     });
 }
@@ -108,7 +108,7 @@ fn a_second_certified_network_keeps_its_own_source() {
 
         let config = config(&node, &[V4.pin, V6.pin, "10.7.0.1", "fd00:7::1"], "");
         let config = config + &members(&[SECOND, ["10.8.0.2:2380", "[fd00:8::2]:2380"]].concat());
-        let _shim = assert_cured(&node, &config, &vip_cases());
+        let _sourcepin = assert_cured(&node, &config, &vip_cases());
         for (to, own) in [
             ("10.7.0.2:2380", "10.7.0.1"),
             ("10.8.0.2:2380", "10.7.0.1"),
@@ -139,7 +139,7 @@ fn names_choose_the_address_and_certify_a_second_nic() {
         let config = config(&node, &["node.test", "storage.node.test"], "")
             .replace("peer_urls: []", "peer_urls: [https://node.test:2380]");
         let config = config + &members(&SECOND[..1]);
-        let _shim = assert_cured(&node, &config, &[(V4.peer, V4.vip, V4.pin)]);
+        let _sourcepin = assert_cured(&node, &config, &[(V4.peer, V4.vip, V4.pin)]);
         assert_eq!(source(&node, "10.7.0.2:2380"), "10.7.0.1");
     });
 }
@@ -150,7 +150,7 @@ fn only_the_listed_destinations_are_pinned() {
         let (node, peer) = holder_and_peer(lab);
         ip(&peer, "address add 192.168.9.200/16 dev eth0; address add fd00:9::200/64 dev eth0");
         let outbound = "outbound: {destinations: [192.168.9.144/28, 'fd00:9::100/120']}";
-        let _shim = assert_cured(&node, &dual_config(&node, outbound), &vip_cases());
+        let _sourcepin = assert_cured(&node, &dual_config(&node, outbound), &vip_cases());
         assert_eq!(source(&node, "192.168.9.200:2380"), V4.vip);
         assert_eq!(source(&node, "[fd00:9::200]:2380"), V6.vip);
     });
@@ -167,7 +167,7 @@ fn a_multipath_route_keeps_all_its_hops() {
         );
         node.ip("route add default mtu 1400 nexthop via fd00:9::1 weight 3 nexthop via fd00:9::2");
         let cases = [(FAR[0], V4.vip, V4.pin), (FAR[1], V6.vip, V6.pin)];
-        let _shim = assert_cured(&node, &dual_config(&node, ""), &cases);
+        let _sourcepin = assert_cured(&node, &dual_config(&node, ""), &cases);
         let copy = node.ip("-6 route show default table 2480");
         for part in ["mtu 1400", "fd00:9::1 dev eth0 weight 3", "fd00:9::2 dev eth0 weight 1"] {
             assert!(copy.contains(part), "{copy}");
@@ -180,11 +180,11 @@ fn an_undeclared_vip_that_arrives_later_does_not_undo_the_choice() {
     lab::run(|lab| {
         let (node, _peer) = node_and_peer(lab, &[V4.pin_net]);
         let config = "version: 1\noutbound:\nadmin:\n";
-        let shim = Sourcepin::start(&node, config);
+        let sourcepin = Sourcepin::start(&node, config);
         node.ip("address add 192.168.9.153/22 dev eth0");
-        shim.wait_output("pinned before others appeared");
-        drop(shim);
-        let _shim = Sourcepin::start(&node, config);
+        sourcepin.wait_output("pinned before others appeared");
+        drop(sourcepin);
+        let _sourcepin = Sourcepin::start(&node, config);
         assert_eq!(source(&node, V4.peer), V4.pin);
     });
 }

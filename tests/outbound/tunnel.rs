@@ -40,8 +40,9 @@ fn dials_are_pinned_in_both_families_with_no_privilege_and_no_route() {
     lab::run(|lab| {
         let (node, _peer) = holder_and_peer(lab);
         let before = routing(&node);
-        let shim = Sourcepin::spawn_with(&node, unprivileged(&node), &dual_config(&node, TUNNEL));
-        shim.wait_ready();
+        let sourcepin =
+            Sourcepin::spawn_with(&node, unprivileged(&node), &dual_config(&node, TUNNEL));
+        sourcepin.wait_ready();
         for family in FAMILIES {
             assert_eq!(source(&node, family.peer), family.vip);
             let (mut stream, seen) = tunnelled(&node, family.peer);
@@ -50,7 +51,7 @@ fn dials_are_pinned_in_both_families_with_no_privilege_and_no_route() {
             stream.write_all(b"hello").unwrap();
             let client = stream.local_addr().unwrap();
             drop(stream);
-            let close = shim.record_of("close", client);
+            let close = sourcepin.record_of("close", client);
             assert_fields(
                 &close,
                 json!({"path": "tunnel", "upstream": family.peer, "outcome": "closed", "bytes_up": 5}),
@@ -70,14 +71,14 @@ fn dials_are_pinned_in_both_families_with_no_privilege_and_no_route() {
 fn the_sni_is_recorded() {
     lab::run(|lab| {
         let (node, _peer) = holder_and_peer(lab);
-        let shim = Sourcepin::start(&node, &dual_config(&node, TUNNEL));
+        let sourcepin = Sourcepin::start(&node, &dual_config(&node, TUNNEL));
         let silent = lab.host("silent", &["192.168.9.151/16"]);
         let _listener = silent.listen("192.168.9.151:2380");
         let (status, mut stream) = request(&node, "CONNECT 192.168.9.151:2380");
         assert_eq!(status, 200);
         let hello = TlsClient::new(&node.path("peer.crt"), None).hello("peer.test");
         stream.get_mut().write_all(&hello).unwrap();
-        let open = shim.record_of("open", stream.get_ref().local_addr().unwrap());
+        let open = sourcepin.record_of("open", stream.get_ref().local_addr().unwrap());
         assert_fields(&open, json!({"tls": true, "sni": "peer.test"}));
     });
 }
@@ -88,7 +89,7 @@ fn what_is_not_allowed_gets_403_and_a_record() {
         let (node, peer) = holder_and_peer(lab);
         peer.ip("address add 192.168.9.200/16 dev eth0");
         let outbound = "outbound: {mode: tunnel, destinations: [192.168.9.144/28]}";
-        let shim = Sourcepin::start(&node, &dual_config(&node, outbound));
+        let sourcepin = Sourcepin::start(&node, &dual_config(&node, outbound));
         for (line, why) in [
             ("CONNECT 192.168.9.152:2379", "not a peer port"),
             ("CONNECT 192.168.9.200:2380", "destinations"),
@@ -98,7 +99,7 @@ fn what_is_not_allowed_gets_403_and_a_record() {
             let mut body = String::new();
             stream.read_to_string(&mut body).unwrap();
             assert!(status == 403 && body.contains(why), "{line}: {status} {body}");
-            let close = shim.record_of("close", stream.get_ref().local_addr().unwrap());
+            let close = sourcepin.record_of("close", stream.get_ref().local_addr().unwrap());
             assert_fields(&close, json!({"outcome": "denied", "source": null}));
         }
         assert_eq!(tunnelled(&node, V4.peer).1, V4.pin);
@@ -109,11 +110,11 @@ fn what_is_not_allowed_gets_403_and_a_record() {
 fn with_the_pinned_address_gone_a_dial_fails_rather_than_go_unpinned() {
     lab::run(|lab| {
         let (node, _peer) = holder_and_peer(lab);
-        let shim = Sourcepin::start(&node, &config(&node, &[V4.pin], TUNNEL));
+        let sourcepin = Sourcepin::start(&node, &config(&node, &[V4.pin], TUNNEL));
         node.ip("address del 192.168.9.150/16 dev eth0");
         assert_eq!(source(&node, V4.peer), V4.vip);
         assert_eq!(request(&node, "CONNECT 192.168.9.152:2380").0, 502);
-        shim.record(json!({"outcome": "dial_failed"}));
+        sourcepin.record(json!({"outcome": "dial_failed"}));
         node.ip("address add 192.168.9.150/16 dev eth0");
         lab::eventually("dials work again", || {
             request(&node, "CONNECT 192.168.9.152:2380").0 == 200
@@ -130,13 +131,14 @@ fn the_holder_of_the_vip_joins_through_the_tunnel() {
             let joiner = cluster.join(0);
             use_tunnel(joiner);
             let config = format!("version: 1\n{}{TUNNEL}\nadmin:\n", joiner.settings());
-            let shim = Sourcepin::spawn_with(&joiner.host, unprivileged(&joiner.host), &config);
-            shim.wait_ready();
+            let sourcepin =
+                Sourcepin::spawn_with(&joiner.host, unprivileged(&joiner.host), &config);
+            sourcepin.wait_ready();
             joiner.start();
             joiner.wait_healthy();
             joiner.etcdctl("put k v").run();
             assert_eq!(cluster.members.iter().map(san_rejections).sum::<usize>(), 0);
-            let open = shim.record(json!({"event": "open", "upstream": V4.peer, "tls": true}));
+            let open = sourcepin.record(json!({"event": "open", "upstream": V4.peer, "tls": true}));
             assert_eq!(check(&open, "original_source_san")["verdict"], "fail");
         });
     }
@@ -163,13 +165,17 @@ fn a_stalled_relay_is_aborted_so_that_its_streams_are_not_stranded() {
         let (node, _peer) = holder_and_peer(lab);
         let mut command = node.command("prlimit");
         command.args(["--core=0", lab::binary()]);
-        let mut shim = Sourcepin::spawn_with(&node, command, &dual_config(&node, TUNNEL));
-        shim.wait_ready();
+        let mut sourcepin = Sourcepin::spawn_with(&node, command, &dual_config(&node, TUNNEL));
+        sourcepin.wait_ready();
         let (mut stream, _) = tunnelled(&node, V4.peer);
 
-        let _tracer = freeze_thread(shim.pid(), "relay");
-        assert_eq!(shim.wait_exit().signal(), Some(Signal::SIGABRT as i32));
-        assert!(shim.stderr().contains("the relay loop has stalled"), "{}", shim.stderr());
+        let _tracer = freeze_thread(sourcepin.pid(), "relay");
+        assert_eq!(sourcepin.wait_exit().signal(), Some(Signal::SIGABRT as i32));
+        assert!(
+            sourcepin.stderr().contains("the relay loop has stalled"),
+            "{}",
+            sourcepin.stderr()
+        );
         let ended = stream.read(&mut [0]).map_err(|error| error.kind());
         assert!(matches!(ended, Ok(0) | Err(std::io::ErrorKind::ConnectionReset)), "{ended:?}");
     });

@@ -58,7 +58,7 @@ impl Arrangement {
     }
 
     fn set_up(self, cluster: &mut Cluster) -> Vec<Sourcepin> {
-        let mut shims = Vec::new();
+        let mut sourcepins = Vec::new();
         for member in &mut cluster.members {
             let (name, address) = (member.host.name.clone(), member.address.clone());
             match self {
@@ -82,18 +82,18 @@ impl Arrangement {
                 )),
                 Self::Tunnel => {
                     use_tunnel(member);
-                    shims.push(start_sourcepin(member, "tunnel"));
+                    sourcepins.push(start_sourcepin(member, "tunnel"));
                 }
-                Self::Route => shims.push(start_sourcepin(member, "route")),
+                Self::Route => sourcepins.push(start_sourcepin(member, "route")),
             }
         }
-        shims
+        sourcepins
     }
 }
 
 fn measure(mut cluster: Cluster, arrangement: Arrangement) {
     let version = cluster.members[0].version;
-    let _shims = arrangement.set_up(&mut cluster);
+    let _sourcepins = arrangement.set_up(&mut cluster);
     let mut loaded = LoadedCluster::start(cluster);
     let (mut as_leader, mut rejected, mut elected, mut failed, mut stuck) = (0, 0, 0, 0, 0);
     for _ in 0..FAILOVERS {

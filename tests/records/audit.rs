@@ -348,11 +348,11 @@ fn with_no_file_it_reads_this_nodes_own_records() {
         eventually("it has started", || !restarted.marks().is_empty());
         let client = greet(&peer, "192.168.9.150:2379").local_addr().unwrap();
         stop(&mut restarted);
-        for (index, shim) in [&killed, &restarted].into_iter().enumerate() {
+        for (index, sourcepin) in [&killed, &restarted].into_iter().enumerate() {
             let line = |line: &str| format!("2026-01-02T03:04:05.678Z stdout F {line}\n");
             lab::write(
                 format!("/var/log/pods/kube-system_sourcepin-node_1234/sourcepin/{index}.log"),
-                shim.stdout().lines().map(line).collect::<String>(),
+                sourcepin.stdout().lines().map(line).collect::<String>(),
             );
         }
         let report = own();
@@ -368,11 +368,11 @@ fn with_no_file_the_running_process_accounts_for_the_time_up_to_now() {
         Command::new("mount").args(["-t", "tmpfs", "lab", "/var/log"]).run();
         let (node, peer) = node_and_peer(lab);
         serve(&node, "192.168.9.150:2379");
-        let shim = Sourcepin::start(&node, &config(&node, "", "inbound:"));
+        let sourcepin = Sourcepin::start(&node, &config(&node, "", "inbound:"));
         let member = peer.connect_from(PEER, "192.168.9.150:2379").unwrap();
-        shim.record_of("open", member.local_addr().unwrap());
+        sourcepin.record_of("open", member.local_addr().unwrap());
         let log = "/var/log/pods/kube-system_sourcepin-node_1234/sourcepin/0.log";
-        lab::write(log, shim.stdout());
+        lab::write(log, sourcepin.stdout());
         let up_to_now = |file: &str| -> Value {
             let audit = command(&node, &format!("audit --json --until now {file}"));
             serde_json::from_str(&audit.stdout).unwrap()

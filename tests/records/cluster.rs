@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::capture::{Capture, Dial};
 use crate::support::{closes, command, stop, wait_screen};
 
-fn shim(member: &Member) -> Sourcepin {
+fn sourcepin(member: &Member) -> Sourcepin {
     let config =
         format!("version: 1\nvips: [{VIP}]\n{}outbound:\ninbound:\nadmin:\n", member.settings());
     Sourcepin::start(&member.host, &config)
@@ -20,7 +20,7 @@ fn a_healthy_member_records_every_connection_and_names_the_holder() {
     lab::run(|lab| {
         let mut cluster = Cluster::with_vip(lab, Version::V3_5);
         let capture = Capture::start(&cluster.members[1].host);
-        let mut witness = shim(&cluster.members[1]);
+        let mut witness = sourcepin(&cluster.members[1]);
         cluster.start();
 
         names_the_unprotected_holder(&cluster, &witness);
@@ -88,16 +88,16 @@ fn names_it_with_no_member_list_and_no_vips(member: &Member) {
     let (url, certificate) = (member.peer_url(), member.peer.cert.display());
     let config =
         format!("outbound:\nadmin:\netcd: {{peer_urls: ['{url}'], peer_cert: {certificate}}}");
-    let shim = Sourcepin::start(&member.host, &config);
+    let sourcepin = Sourcepin::start(&member.host, &config);
     wait_screen(
-        &shim,
+        &sourcepin,
         &[
             "192.168.9.151  our dials stay up  dials us from 192.168.9.151",
             "192.168.9.153 keeps dialling the peer port",
             "It is on 192.168.9.150: run `sourcepin doctor`",
         ],
     );
-    assert!(shim.records().iter().all(|record| record["path"] == "route"));
+    assert!(sourcepin.records().iter().all(|record| record["path"] == "route"));
 }
 
 fn records_writes_from_the_vip(cluster: &Cluster, witness: &Sourcepin) {
@@ -120,18 +120,18 @@ fn sees_through_snat(cluster: &Cluster) -> Sourcepin {
          tcp dport 2380 snat to {VIP}\n}}\n}}"
     ));
     let config = format!("version: 1\nvips: [{VIP}]\n{}outbound:\nadmin:\n", holder.settings());
-    let shim = Sourcepin::spawn(&holder.host, &config);
-    let dial = shim.record_where("a pinned dial that was rewritten", |record| {
+    let sourcepin = Sourcepin::spawn(&holder.host, &config);
+    let dial = sourcepin.record_where("a pinned dial that was rewritten", |record| {
         address(record, "client") == ADDRESSES[0] && record["outcome"] == "ended"
     });
     assert_eq!((address(&dial, "source"), &dial["from_vip"]), (VIP.to_owned(), &json!(true)));
     assert_fields(check(&dial, "source_san"), json!({"verdict": "fail", "subject": VIP}));
 
     let reason = "a NAT rule on this node rewrites peer dials from 192.168.9.150 to 192.168.9.153";
-    wait_screen(&shim, &["NOT READY", reason, "Peers keep hanging up on this member"]);
-    assert!(shim.wait_status("/readyz", 503).body.contains(reason));
-    assert_eq!(shim.metric("sourcepin_pinned"), Some(0.0));
-    shim
+    wait_screen(&sourcepin, &["NOT READY", reason, "Peers keep hanging up on this member"]);
+    assert!(sourcepin.wait_status("/readyz", 503).body.contains(reason));
+    assert_eq!(sourcepin.metric("sourcepin_pinned"), Some(0.0));
+    sourcepin
 }
 
 fn has_one_record_for_each(captured: &[Dial], witness: &mut Sourcepin) {
@@ -171,18 +171,24 @@ fn behind_a_nat_gateway_status_says_first_that_peers_hang_up() {
         outside.ip("route add default via 10.1.0.1");
         let nodes = [(inside, "10.2.0.2"), (outside, "10.1.0.2")];
         let mut cluster = Cluster::on(&nodes, Ca::new("etcd-ca"), Version::V3_5);
-        let shims = [shim(&cluster.members[0]), shim(&cluster.members[1])];
+        let sourcepins = [sourcepin(&cluster.members[0]), sourcepin(&cluster.members[1])];
         cluster.members.iter_mut().for_each(Member::start);
         eventually("etcd rejects the gateway", || !cluster.san_rejections().is_empty());
 
-        let screen = wait_screen(&shims[0], &["outside  10.1.0.2  HANGS UP on our dials"]);
+        let screen = wait_screen(&sourcepins[0], &["outside  10.1.0.2  HANGS UP on our dials"]);
         let first = "Peers keep hanging up on this member: outside (10.1.0.2).";
         assert!(screen.starts_with(first) && !screen.contains("checks: none"), "{screen}");
-        assert_eq!(shims[0].metric("sourcepin_peers{state=\"dropped\"}"), Some(1.0));
-        assert!(command(&shims[0].host, "status").success(), "the pin is not at fault");
-        assert_eq!(shims[0].get("/readyz").status, 200);
+        assert_eq!(sourcepins[0].metric("sourcepin_peers{state=\"dropped\"}"), Some(1.0));
+        assert!(command(&sourcepins[0].host, "status").success(), "the pin is not at fault");
+        assert_eq!(sourcepins[0].get("/readyz").status, 200);
 
-        wait_screen(&shims[1], &["10.1.0.1 keeps dialling the peer port", "No member has its MAC"]);
-        assert_eq!(shims[1].metric("sourcepin_rejected_sources{kind=\"stranger\"}"), Some(1.0));
+        wait_screen(
+            &sourcepins[1],
+            &["10.1.0.1 keeps dialling the peer port", "No member has its MAC"],
+        );
+        assert_eq!(
+            sourcepins[1].metric("sourcepin_rejected_sources{kind=\"stranger\"}"),
+            Some(1.0)
+        );
     });
 }

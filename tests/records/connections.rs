@@ -17,8 +17,8 @@ fn every_short_or_refused_dial_has_one_close_record() {
         lab.set_hosts(&format!("{PEER} etcd-2.test"));
         let members =
             ", initial_cluster: ['https://etcd-2.test:2380', 'http://[fd00:9::152]:2380']";
-        let mut shim = Sourcepin::start(&node, &config(&node, members, ""));
-        eventually("it has started", || !shim.marks().is_empty());
+        let mut sourcepin = Sourcepin::start(&node, &config(&node, members, ""));
+        eventually("it has started", || !sourcepin.marks().is_empty());
 
         for _ in 0..200 {
             greet(&node, "192.168.9.152:2380");
@@ -26,12 +26,12 @@ fn every_short_or_refused_dial_has_one_close_record() {
         }
         let plain = greet(&node, "[fd00:9::152]:2380").local_addr().unwrap();
         let expected = json!({"outcome": "ended", "tls": false, "sni": null, "bytes_up": 5});
-        assert_fields(&shim.record_of("close", plain), expected);
-        eventually("each has ended", || closes(&shim, "route").len() >= 401);
+        assert_fields(&sourcepin.record_of("close", plain), expected);
+        eventually("each has ended", || closes(&sourcepin, "route").len() >= 401);
         let still_open = greet(&node, "192.168.9.152:2380");
-        stop(&mut shim);
+        stop(&mut sourcepin);
 
-        let records = closes(&shim, "route");
+        let records = closes(&sourcepin, "route");
         let count = |pattern: Value| {
             let fields = pattern.as_object().unwrap();
             records
@@ -52,7 +52,7 @@ fn every_short_or_refused_dial_has_one_close_record() {
 
         let fields =
             |line: &Value| line.as_object().unwrap().keys().cloned().collect::<BTreeSet<_>>();
-        let marks = shim.marks();
+        let marks = sourcepin.marks();
         assert_eq!(marks.iter().map(|mark| &mark["event"]).collect::<Vec<_>>(), ["start", "stop"]);
         assert!(marks.iter().all(|mark| fields(mark).is_superset(&fields(&records[0]))));
     });
@@ -72,23 +72,23 @@ fn nat_makes_it_unready_only_while_it_rewrites_a_pinned_dial() {
             "table inet nat {\n chain out {\n type nat hook postrouting priority 100\n \
              ip daddr 10.9.0.2 snat ip to 10.9.0.3\n tcp dport 2380 snat ip6 to fd00:9::99\n}\n}",
         );
-        let shim = Sourcepin::start(&node, &config(&node, "", ""));
+        let sourcepin = Sourcepin::start(&node, &config(&node, "", ""));
 
         let another_programs = greet(&node, "10.9.0.2:2380").local_addr().unwrap();
-        let record = shim.record_of("close", another_programs);
+        let record = sourcepin.record_of("close", another_programs);
         assert_fields(
             check(&record, "source_san"),
             json!({"verdict": "unknown", "subject": "10.9.0.3"}),
         );
 
         let rewritten = greet(&node, "[fd00:9::152]:2380");
-        let record = shim.record_of("open", rewritten.local_addr().unwrap());
+        let record = sourcepin.record_of("open", rewritten.local_addr().unwrap());
         assert_fields(
             check(&record, "source_san"),
             json!({"verdict": "fail", "subject": "fd00:9::99"}),
         );
-        shim.wait_status("/readyz", 503);
-        let status: Value = serde_json::from_str(&shim.get("/status").body).unwrap();
+        sourcepin.wait_status("/readyz", 503);
+        let status: Value = serde_json::from_str(&sourcepin.get("/status").body).unwrap();
         let only =
             json!([{"peer": "fd00:9::152", "source": "fd00:9::150", "seen_as": "fd00:9::99"}]);
         assert_eq!(status["nat"], only);
@@ -97,7 +97,7 @@ fn nat_makes_it_unready_only_while_it_rewrites_a_pinned_dial() {
         drop(rewritten);
         node.nft("flush ruleset");
         greet(&node, "[fd00:9::152]:2380");
-        shim.wait_ready();
+        sourcepin.wait_ready();
     });
 }
 
@@ -111,10 +111,10 @@ fn inbound_is_recorded_only_when_asked_and_only_from_the_network() {
         let listener = "listeners: [{name: v6, listen: '[fd00:9::150]:2379', upstream: '127.0.0.1:2379', \
              allow_from: ['fd00:9::/64']}]";
         let members = ", initial_cluster: ['https://192.168.9.152:2380']";
-        let mut shim = Sourcepin::start(&node, &config(&node, members, listener));
+        let mut sourcepin = Sourcepin::start(&node, &config(&node, members, listener));
         greet(&peer, "192.168.9.150:2379");
         greet(&peer, "192.168.9.150:2380");
-        wait_screen(&shim, &["inbound  not recorded"]);
+        wait_screen(&sourcepin, &["inbound  not recorded"]);
         eventually("those have ended", || {
             node.tool("ss")
                 .args(["-Htn", "sport = :2379 or sport = :2380"])
@@ -123,26 +123,26 @@ fn inbound_is_recorded_only_when_asked_and_only_from_the_network() {
                 .stdout
                 .is_empty()
         });
-        shim.rewrite(&config(&node, members, &format!("inbound:\n{listener}")));
+        sourcepin.rewrite(&config(&node, members, &format!("inbound:\n{listener}")));
         eventually("a mark says so", || {
-            shim.marks().iter().any(|it| it["covers"]["inbound"] == true)
+            sourcepin.marks().iter().any(|it| it["covers"]["inbound"] == true)
         });
-        assert_eq!(closes(&shim, "inbound").len(), 0);
+        assert_eq!(closes(&sourcepin, "inbound").len(), 0);
 
         greet(&node, "127.0.0.1:2379");
         greet(&node, "192.168.9.150:2379");
         let relayed = greet(&peer, "[fd00:9::150]:2379").local_addr().unwrap();
-        assert_eq!(shim.record_of("close", relayed)["path"], "passthrough");
+        assert_eq!(sourcepin.record_of("close", relayed)["path"], "passthrough");
 
         let lasting = greet(&peer, "192.168.9.150:2379");
         let client = lasting.local_addr().unwrap();
         let expected = json!({
             "path": "inbound", "from_vip": true, "destination": "192.168.9.150:2379", "checks": [],
         });
-        assert_fields(&shim.record_of("open", client), expected);
+        assert_fields(&sourcepin.record_of("open", client), expected);
         drop(lasting);
         assert_fields(
-            &shim.record_of("close", client),
+            &sourcepin.record_of("close", client),
             json!({"outcome": "ended", "bytes_down": 2}),
         );
 
@@ -152,16 +152,16 @@ fn inbound_is_recorded_only_when_asked_and_only_from_the_network() {
             ("fd00:9::152", "[fd00:9::150]:2380", "unknown"),
         ] {
             let client = peer.connect_from(source, to).unwrap().local_addr().unwrap();
-            let record = shim.record_of("close", client);
+            let record = sourcepin.record_of("close", client);
             assert_fields(
                 check(&record, "source_san"),
                 json!({"verdict": verdict, "subject": source}),
             );
         }
-        assert_eq!(shim.metric("sourcepin_direct_from_vip_total"), Some(2.0));
-        wait_screen(&shim, &["from vip 2 direct"]);
-        stop(&mut shim);
-        assert_eq!(closes(&shim, "inbound").len(), 4);
+        assert_eq!(sourcepin.metric("sourcepin_direct_from_vip_total"), Some(2.0));
+        wait_screen(&sourcepin, &["from vip 2 direct"]);
+        stop(&mut sourcepin);
+        assert_eq!(closes(&sourcepin, "inbound").len(), 4);
     });
 }
 
@@ -171,33 +171,34 @@ fn a_flood_costs_counted_records_and_no_memory() {
     lab::run(|lab| {
         let (node, peer) = node_and_peer(lab);
         let listener = node.listen("192.168.9.150:2379");
-        let mut shim = Sourcepin::start(&node, &config(&node, "", "inbound:"));
-        eventually("it has started", || !shim.marks().is_empty());
-        let heap_kib = || status_kib(shim.pid(), "RssAnon");
+        let mut sourcepin = Sourcepin::start(&node, &config(&node, "", "inbound:"));
+        eventually("it has started", || !sourcepin.marks().is_empty());
+        let heap_kib = || status_kib(sourcepin.pid(), "RssAnon");
         let before = heap_kib();
 
         // While it is stopped, the kernel's queue overflows whatever the machine's speed.
-        shim.signal(Signal::SIGSTOP);
+        sourcepin.signal(Signal::SIGSTOP);
         peer.enter(|| {
             for _ in 0..CONNECTIONS {
                 let _client = TcpStream::connect("192.168.9.150:2379").unwrap();
                 listener.accept().unwrap();
             }
         });
-        shim.signal(Signal::SIGCONT);
+        sourcepin.signal(Signal::SIGCONT);
         eventually("each is recorded or counted", || {
-            let dropped = shim.metric("sourcepin_records_dropped_total").unwrap();
-            shim.stdout().matches("\"event\":\"close\"").count() + dropped as usize >= CONNECTIONS
+            let dropped = sourcepin.metric("sourcepin_records_dropped_total").unwrap();
+            sourcepin.stdout().matches("\"event\":\"close\"").count() + dropped as usize
+                >= CONNECTIONS
         });
         let grown = heap_kib().saturating_sub(before);
         assert!(grown < 3072, "the heap grew by {grown} KiB");
 
-        stop(&mut shim);
-        let lost: u64 = shim.marks().iter().filter_map(|mark| mark["lost"].as_u64()).sum();
+        stop(&mut sourcepin);
+        let lost: u64 = sourcepin.marks().iter().filter_map(|mark| mark["lost"].as_u64()).sum();
         assert!(lost > 0);
-        assert_eq!(closes(&shim, "inbound").len() + lost as usize, CONNECTIONS);
+        assert_eq!(closes(&sourcepin, "inbound").len() + lost as usize, CONNECTIONS);
         let audit =
-            command(&node, &format!("audit {}", node.write("log", shim.stdout()).display()));
+            command(&node, &format!("audit {}", node.write("log", sourcepin.stdout()).display()));
         assert!(audit.stdout.contains("records were dropped"));
     });
 }
@@ -208,14 +209,17 @@ fn without_socket_events_it_says_what_it_cannot_see() {
         let (node, peer) = node_and_peer(lab);
         serve(&peer, "[::]:2380");
         let rest = "inbound:\nrecords: {socket_events: false}";
-        let shim = Sourcepin::start(&node, &config(&node, "", rest));
-        wait_screen(&shim, &["`records.socket_events` is off"]);
+        let sourcepin = Sourcepin::start(&node, &config(&node, "", rest));
+        wait_screen(&sourcepin, &["`records.socket_events` is off"]);
         let dial = greet(&node, "192.168.9.152:2380");
         let client = dial.local_addr().unwrap();
-        shim.record_of("open", client);
+        sourcepin.record_of("open", client);
         drop(dial);
-        assert_fields(&shim.record_of("close", client), json!({"outcome": "ended", "bytes_up": 5}));
-        assert_eq!(shim.marks()[0]["covers"]["complete"], false);
+        assert_fields(
+            &sourcepin.record_of("close", client),
+            json!({"outcome": "ended", "bytes_up": 5}),
+        );
+        assert_eq!(sourcepin.marks()[0]["covers"]["complete"], false);
     });
 }
 
@@ -226,10 +230,10 @@ fn a_certificate_that_cannot_be_read_shows_in_status_and_in_a_metric() {
         let member = &cluster.members[0];
         let certificate = std::fs::read(&member.peer.cert).unwrap();
         lab::write(&member.peer.cert, "not a certificate");
-        let shim =
+        let sourcepin =
             Sourcepin::start(&member.host, &format!("{}outbound:\nadmin:\n", member.settings()));
         let series = "sourcepin_protection_incomplete{reason=\"unreadable_certificate\"}";
-        eventually("the metric is raised", || shim.metric(series) == Some(1.0));
+        eventually("the metric is raised", || sourcepin.metric(series) == Some(1.0));
         let screen = command(&member.host, "status").stdout;
         assert!(
             screen.lines().any(|it| it.contains("at risk") && it.contains("peer.crt")),
@@ -237,6 +241,6 @@ fn a_certificate_that_cannot_be_read_shows_in_status_and_in_a_metric() {
         );
 
         lab::write(&member.peer.cert, certificate);
-        eventually("the metric is cleared", || shim.metric(series) == Some(0.0));
+        eventually("the metric is cleared", || sourcepin.metric(series) == Some(0.0));
     });
 }

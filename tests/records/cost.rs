@@ -42,12 +42,12 @@ fn cost() {
             "version: 1\nvips: [{VIP}]\n{}outbound:\ninbound:\nadmin:\n",
             holder.settings()
         );
-        let mut shim = Sourcepin::start(&holder.host, &config);
+        let mut sourcepin = Sourcepin::start(&holder.host, &config);
         cluster.start();
-        wait_screen(&shim, &["dials us from 192.168.9.151", "dials us from 192.168.9.152"]);
+        wait_screen(&sourcepin, &["dials us from 192.168.9.151", "dials us from 192.168.9.152"]);
         sleep(SETTLE.min(total / 4));
-        at_rest(&shim, total * 3 / 8);
-        stop(&mut shim);
+        at_rest(&sourcepin, total * 3 / 8);
+        stop(&mut sourcepin);
 
         let host = cluster.members[0].host.clone();
         drop(cluster);
@@ -55,12 +55,12 @@ fn cost() {
     });
 }
 
-fn at_rest(shim: &Sourcepin, span: Duration) {
-    let clock = ClockId::pid_cpu_clock_id(Pid::from_raw(shim.pid().cast_signed())).unwrap();
+fn at_rest(sourcepin: &Sourcepin, span: Duration) {
+    let clock = ClockId::pid_cpu_clock_id(Pid::from_raw(sourcepin.pid().cast_signed())).unwrap();
     let before = cpu_seconds(clock);
     sleep(span);
     let share = (cpu_seconds(clock) - before) / span.as_secs_f64();
-    let resident = crate::support::status_kib(shim.pid(), "VmRSS") as f64 / 1024.0;
+    let resident = crate::support::status_kib(sourcepin.pid(), "VmRSS") as f64 / 1024.0;
     println!("\nAt rest for {span:.0?}, on the VIP's holder in a cluster of three:");
     println!("  {resident:.1} MiB resident (limit 8), {:.3}% of a core (limit 0.2)", share * 100.0);
 }
@@ -76,7 +76,7 @@ fn closes(host: &Host, config: &str, span: Duration) {
     let mut costs = setups.map(|_| Vec::new());
     for _ in 0..ROUNDS {
         for ((_, config), costs) in setups.iter().zip(&mut costs) {
-            let _shim = config.map(|config| Sourcepin::start(host, config));
+            let _sourcepin = config.map(|config| Sourcepin::start(host, config));
             costs.push(host.enter(|| close_sockets(round)));
         }
     }

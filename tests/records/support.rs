@@ -57,10 +57,10 @@ pub fn command(host: &Host, arguments: &str) -> Finished {
 
 /// Waits until `sourcepin status` prints each of `parts`.
 #[track_caller]
-pub fn wait_screen(shim: &Sourcepin, parts: &[&str]) -> String {
+pub fn wait_screen(sourcepin: &Sourcepin, parts: &[&str]) -> String {
     let mut shown = String::new();
     eventually_some(&format!("status shows {parts:?}"), || {
-        let screen = command(&shim.host, "status").stdout;
+        let screen = command(&sourcepin.host, "status").stdout;
         let peers = screen.split("\nConnections").next().unwrap_or_default();
         if std::mem::replace(&mut shown, peers.replace(char::is_numeric, "")) != shown {
             println!("{screen}");
@@ -69,16 +69,16 @@ pub fn wait_screen(shim: &Sourcepin, parts: &[&str]) -> String {
     })
 }
 
-pub fn closes(shim: &Sourcepin, path: &str) -> Vec<Value> {
-    let mut records = shim.records();
+pub fn closes(sourcepin: &Sourcepin, path: &str) -> Vec<Value> {
+    let mut records = sourcepin.records();
     records.retain(|record| record["event"] == "close" && record["path"] == path);
     records
 }
 
 /// Stops it as systemd would, so that its output is whole.
-pub fn stop(shim: &mut Sourcepin) {
-    shim.signal(Signal::SIGTERM);
-    assert!(shim.wait_exit().success());
+pub fn stop(sourcepin: &mut Sourcepin) {
+    sourcepin.signal(Signal::SIGTERM);
+    assert!(sourcepin.wait_exit().success());
 }
 
 /// A size from /proc/PID/status, such as `VmRSS`.

@@ -9,14 +9,14 @@ use std::thread::{self, sleep};
 use std::time::Duration;
 
 use crate::gateway::{Gateway, Key};
-use crate::rig::{CONFIG, Frontend, Rig, UPSTREAM, VIP, blackholed, config_with};
+use crate::testbed::{CONFIG, Frontend, Testbed, UPSTREAM, VIP, blackholed, config_with};
 use crate::usage::Usage;
 use lab::{Lab, Member, PATIENCE, Signal, Version, eventually};
 
 const FRONTENDS: [Frontend; 2] = [Frontend::Passthrough, Frontend::Terminate];
 
 struct EtcdRig {
-    rig: Rig,
+    testbed: Testbed,
     etcd: Member,
     acknowledged: RefCell<Vec<Key>>,
     baseline: Usage,
@@ -24,10 +24,11 @@ struct EtcdRig {
 
 impl EtcdRig {
     fn start(lab: &Lab, config: &str) -> Self {
-        let rig = Rig::start(lab, config);
-        let mut etcd = Member::new(&rig.upstream, UPSTREAM, &rig.ca, Version::V3_5);
+        let testbed = Testbed::start(lab, config);
+        let mut etcd = Member::new(&testbed.upstream, UPSTREAM, &testbed.ca, Version::V3_5);
         etcd.start_alone();
-        let mut store = Self { baseline: rig.usage(), rig, etcd, acknowledged: RefCell::default() };
+        let mut store =
+            Self { baseline: testbed.usage(), testbed, etcd, acknowledged: RefCell::default() };
         drop(store.sessions());
         store.baseline = store.at_rest();
         store
@@ -64,10 +65,10 @@ impl EtcdRig {
 }
 
 impl Deref for EtcdRig {
-    type Target = Rig;
+    type Target = Testbed;
 
-    fn deref(&self) -> &Rig {
-        &self.rig
+    fn deref(&self) -> &Testbed {
+        &self.testbed
     }
 }
 

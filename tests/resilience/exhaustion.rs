@@ -7,8 +7,8 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use crate::floods::{assert_admin_answers, flood, limited};
-use crate::rig::{CONFIG, Frontend, Rig};
 use crate::stream::{BULK, Pair, SMALL};
+use crate::testbed::{CONFIG, Frontend, Testbed};
 use lab::{Run, Signal, eventually};
 
 /// In hundredths of a second.
@@ -21,90 +21,92 @@ fn cpu_time(pid: u32) -> u64 {
 #[test]
 fn on_emfile_it_backs_off_keeps_live_streams_and_recovers() {
     lab::run(|lab| {
-        let rig = Rig::start(lab, CONFIG);
-        let (baseline, pid) = (rig.baseline(), rig.sourcepin.pid());
+        let testbed = Testbed::start(lab, CONFIG);
+        let (baseline, pid) = (testbed.baseline(), testbed.sourcepin.pid());
         let set_limit = |soft: usize| {
             Command::new("prlimit")
                 .args([format!("--pid={pid}"), format!("--nofile={soft}:")])
                 .run()
         };
-        let mut live = Frontend::ALL.map(|frontend| rig.pair(frontend));
-        let mut accepted = rig.dial(Frontend::Passthrough);
-        rig.wait_count("connections_active", live.len() + 1);
+        let mut live = Frontend::ALL.map(|frontend| testbed.pair(frontend));
+        let mut accepted = testbed.dial(Frontend::Passthrough);
+        testbed.wait_count("connections_active", live.len() + 1);
 
         // Fewer than it holds, so every call that would make one fails.
         set_limit(3);
-        let queued = rig.dial(Frontend::Passthrough);
-        rig.sourcepin.wait_output("Too many open files");
-        rig.sourcepin.signal(Signal::SIGHUP);
-        rig.sourcepin.wait_output("reload refused");
+        let queued = testbed.dial(Frontend::Passthrough);
+        testbed.sourcepin.wait_output("Too many open files");
+        testbed.sourcepin.signal(Signal::SIGHUP);
+        testbed.sourcepin.wait_output("reload refused");
         let before = cpu_time(pid);
         sleep(Duration::from_secs(1));
         assert!(cpu_time(pid) - before < 25, "it spins on the failing accept");
         live.iter_mut().for_each(|pair| pair.exchange(BULK));
         accepted.write_all(b"hello\n").unwrap();
-        rig.assert_outcome(accepted.local_addr().unwrap(), "dial_failed");
+        testbed.assert_outcome(accepted.local_addr().unwrap(), "dial_failed");
 
         set_limit(1024);
         // It takes a moment to notice the new limit, and refuses connections until then.
         let mut tries = vec![queued];
         eventually("it admits connections again", || {
-            tries.push(rig.dial(Frontend::Passthrough));
-            rig.count("connections_active") > live.len()
+            tries.push(testbed.dial(Frontend::Passthrough));
+            testbed.count("connections_active") > live.len()
         });
         drop(tries);
         live.into_iter().for_each(Pair::close);
-        rig.assert_every_frontend_works();
-        assert!(rig.count("accept_errors_total") > 0);
+        testbed.assert_every_frontend_works();
+        assert!(testbed.count("accept_errors_total") > 0);
         // The reload that could not open its files is tried again.
-        rig.wait_count("last_reload_successful", 1);
-        rig.assert_back_at(baseline);
+        testbed.wait_count("last_reload_successful", 1);
+        testbed.assert_back_at(baseline);
     });
 }
 
 #[test]
 fn under_a_low_descriptor_limit_a_flood_leaves_some_for_peers_reloads_and_the_admin_port() {
     lab::run(|lab| {
-        let rig = Rig::start_with(lab, CONFIG, limited("--nofile=128"));
-        let baseline = rig.baseline();
+        let testbed = Testbed::start_with(lab, CONFIG, limited("--nofile=128"));
+        let baseline = testbed.baseline();
         // Each one that gets in takes two descriptors.
-        let held = flood(&rig.client, Frontend::Passthrough.address(), 300, b"hello\n");
-        let over_limit = || rig.count("connections_total{outcome=\"over_limit\"}");
-        let opened =
-            || rig.sourcepin.stdout().matches(r#""event":"open""#).count() - Frontend::ALL.len();
+        let held = flood(&testbed.client, Frontend::Passthrough.address(), 300, b"hello\n");
+        let over_limit = || testbed.count("connections_total{outcome=\"over_limit\"}");
+        let opened = || {
+            testbed.sourcepin.stdout().matches(r#""event":"open""#).count() - Frontend::ALL.len()
+        };
         eventually("each is relayed or refused", || opened() + over_limit() == 300);
         assert!(over_limit() > 0);
-        let queued: Vec<_> = rig.port(Frontend::Passthrough).incoming().take(opened()).collect();
-        assert_admin_answers(&rig);
-        rig.reload("success", CONFIG);
+        let queued: Vec<_> =
+            testbed.port(Frontend::Passthrough).incoming().take(opened()).collect();
+        assert_admin_answers(&testbed);
+        testbed.reload("success", CONFIG);
         for frontend in [Frontend::Peers, Frontend::Tunnel] {
-            rig.pair(frontend).close();
+            testbed.pair(frontend).close();
         }
         drop((held, queued));
-        rig.assert_back_at(baseline);
-        rig.assert_every_frontend_works();
+        testbed.assert_back_at(baseline);
+        testbed.assert_every_frontend_works();
     });
 }
 
 #[test]
 fn without_ports_dials_fail_and_work_again_once_some_are_free() {
     lab::run(|lab| {
-        let rig = Rig::start(lab, CONFIG);
-        let baseline = rig.baseline();
-        rig.node.sysctl("net.ipv4.ip_local_port_range", "20000 20009");
-        let mut live: Vec<_> = (0..10).map(|_| rig.pair(Frontend::Passthrough)).collect();
+        let testbed = Testbed::start(lab, CONFIG);
+        let baseline = testbed.baseline();
+        testbed.node.sysctl("net.ipv4.ip_local_port_range", "20000 20009");
+        let mut live: Vec<_> = (0..10).map(|_| testbed.pair(Frontend::Passthrough)).collect();
         for frontend in [Frontend::Passthrough, Frontend::Terminate, Frontend::Peers] {
-            assert_eq!(rig.refused(frontend)["outcome"], "dial_failed", "{frontend:?}");
+            assert_eq!(testbed.refused(frontend)["outcome"], "dial_failed", "{frontend:?}");
         }
         live.iter_mut().for_each(|pair| pair.exchange(SMALL));
 
         // A reset leaves no port in TIME_WAIT.
         for pair in live {
             pair.upstream.reset();
-            rig.assert_outcome(pair.client_address, "upstream_reset");
+            testbed.assert_outcome(pair.client_address, "upstream_reset");
         }
-        rig.assert_every_frontend_works();
-        rig.node.sysctl("net.ipv4.ip_local_port_range", "32768 60999");
-        rig.assert_back_at(baseline);
+        testbed.assert_every_frontend_works();
+        testbed.node.sysctl("net.ipv4.ip_local_port_range", "32768 60999");
+        testbed.assert_back_at(baseline);
     });
 }

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use crate::rig::{CONFIG, Frontend, Rig, VIP, config_with};
 use crate::stream::BULK;
+use crate::testbed::{CONFIG, Frontend, Testbed, VIP, config_with};
 use lab::{Host, binary, eventually};
 
 /// Connections that have each sent what the kernel would take of `opening`. Some may be cut already.
@@ -33,10 +33,10 @@ pub fn limited(limit: &str) -> impl FnOnce(&Host) -> Command {
 
 /// At the first try, and well before any time-out could have cleared the way.
 #[track_caller]
-pub fn assert_admin_answers(rig: &Rig) {
+pub fn assert_admin_answers(testbed: &Testbed) {
     for path in ["/livez", "/metrics", "/status"] {
         let start = Instant::now();
-        assert_eq!(rig.sourcepin.get(path).status, 200, "{path}");
+        assert_eq!(testbed.sourcepin.get(path).status, 200, "{path}");
         // A request that queued behind a flood until that timed out would take a minute.
         assert!(start.elapsed() < Duration::from_secs(30), "{path} took {:?}", start.elapsed());
     }
@@ -49,29 +49,30 @@ fn ten_times_max_connections_are_refused_within_a_memory_cap_and_starve_no_other
         let limit = format!("name: passthrough\n  max_connections: {LIMIT}");
         let config = config_with(&[("name: passthrough", &limit)]);
         // An allocation beyond 64 MiB fails, which aborts the process.
-        let rig = Rig::start_with(lab, &config, limited("--data=67108864"));
-        let baseline = rig.baseline();
-        let mut live = rig.pair(Frontend::Passthrough);
+        let testbed = Testbed::start_with(lab, &config, limited("--data=67108864"));
+        let baseline = testbed.baseline();
+        let mut live = testbed.pair(Frontend::Passthrough);
 
         // The upstream reads none of it.
         let mut held =
-            flood(&rig.client, Frontend::Passthrough.address(), LIMIT - 1, &[b'x'; 1 << 18]);
-        rig.wait_count("connections_active", LIMIT);
-        held.extend(flood(&rig.client, Frontend::Passthrough.address(), 9 * LIMIT, b"hello\n"));
-        rig.wait_count("connections_total{outcome=\"over_limit\"}", 9 * LIMIT);
-        rig.sourcepin.record(json!({"outcome": "over_limit", "listener": "passthrough"}));
-        assert_eq!(rig.count("connections_active"), LIMIT);
-        assert_admin_answers(&rig);
+            flood(&testbed.client, Frontend::Passthrough.address(), LIMIT - 1, &[b'x'; 1 << 18]);
+        testbed.wait_count("connections_active", LIMIT);
+        held.extend(flood(&testbed.client, Frontend::Passthrough.address(), 9 * LIMIT, b"hello\n"));
+        testbed.wait_count("connections_total{outcome=\"over_limit\"}", 9 * LIMIT);
+        testbed.sourcepin.record(json!({"outcome": "over_limit", "listener": "passthrough"}));
+        assert_eq!(testbed.count("connections_active"), LIMIT);
+        assert_admin_answers(&testbed);
         live.exchange(BULK);
-        let queued: Vec<_> = rig.port(Frontend::Passthrough).incoming().take(LIMIT - 1).collect();
+        let queued: Vec<_> =
+            testbed.port(Frontend::Passthrough).incoming().take(LIMIT - 1).collect();
         for frontend in [Frontend::Terminate, Frontend::Peers, Frontend::Tunnel] {
-            rig.pair(frontend).close();
+            testbed.pair(frontend).close();
         }
 
         live.close();
         drop((held, queued));
-        rig.assert_back_at(baseline);
-        rig.assert_every_frontend_works();
+        testbed.assert_back_at(baseline);
+        testbed.assert_every_frontend_works();
     });
 }
 
@@ -80,40 +81,41 @@ fn handshakes_that_never_finish_are_bounded_give_way_to_others_and_time_out() {
     const AT_ONCE: usize = 20;
     lab::run(|lab| {
         let limit = format!("name: terminate\n  max_handshakes: {AT_ONCE}");
-        let rig = Rig::start(lab, &config_with(&[("name: terminate", &limit)]));
-        let baseline = rig.baseline();
-        let stall =
-            |count| flood(&rig.client, Frontend::Terminate.address(), count, &rig.tls().hello(VIP));
+        let testbed = Testbed::start(lab, &config_with(&[("name: terminate", &limit)]));
+        let baseline = testbed.baseline();
+        let stall = |count| {
+            flood(&testbed.client, Frontend::Terminate.address(), count, &testbed.tls().hello(VIP))
+        };
         let stalled = stall(3 * AT_ONCE);
         let answered = || stalled.iter().filter(|tcp| matches!(tcp.peek(&mut [0]), Ok(1))).count();
         eventually("the first handshakes are answered", || answered() >= AT_ONCE);
-        let gave_way = || rig.count("connections_total{outcome=\"over_limit\"}");
+        let gave_way = || testbed.count("connections_total{outcome=\"over_limit\"}");
         assert!(answered() <= AT_ONCE + gave_way(), "more than max_handshakes at once");
-        rig.assert_every_frontend_works();
+        testbed.assert_every_frontend_works();
         assert!(gave_way() > 2 * AT_ONCE);
         drop(stalled);
 
-        rig.reload("success", &config_with(&[("handshake: 100s", "handshake: 500ms")]));
+        testbed.reload("success", &config_with(&[("handshake: 100s", "handshake: 500ms")]));
         let last = stall(1);
-        rig.assert_outcome(last[0].local_addr().unwrap(), "timed_out");
-        rig.assert_back_at(baseline);
+        testbed.assert_outcome(last[0].local_addr().unwrap(), "timed_out");
+        testbed.assert_back_at(baseline);
     });
 }
 
 #[test]
 fn the_admin_port_answers_while_it_is_flooded_itself_and_takes_few_descriptors() {
     lab::run(|lab| {
-        let rig = Rig::start(lab, CONFIG);
-        let baseline = rig.baseline();
+        let testbed = Testbed::start(lab, CONFIG);
+        let baseline = testbed.baseline();
         let endless_header = [&b"GET /livez HTTP/1.1\r\nX: "[..], &[b'x'; 1 << 16]].concat();
         let never_read = "GET /metrics HTTP/1.1\r\nHost: x\r\n\r\n".repeat(100);
         for opening in [b"", &b"GET /livez HT"[..], &endless_header, never_read.as_bytes()] {
-            let held = flood(&rig.node, &rig.sourcepin.admin, 400, opening);
-            assert_admin_answers(&rig);
-            let taken = rig.usage().descriptors.saturating_sub(baseline.descriptors);
+            let held = flood(&testbed.node, &testbed.sourcepin.admin, 400, opening);
+            assert_admin_answers(&testbed);
+            let taken = testbed.usage().descriptors.saturating_sub(baseline.descriptors);
             assert!(taken <= 200, "{} callers hold {taken} descriptors", held.len());
-            rig.pair(Frontend::Passthrough).close();
+            testbed.pair(Frontend::Passthrough).close();
         }
-        rig.assert_back_at(baseline);
+        testbed.assert_back_at(baseline);
     });
 }

@@ -5,8 +5,8 @@
 #![allow(clippy::disallowed_methods)]
 
 mod gateway;
-mod rig;
 mod stream;
+mod testbed;
 mod usage;
 
 mod etcd;

@@ -12,7 +12,7 @@ use nix::fcntl::OFlag;
 use nix::sys::stat::Mode;
 
 use crate::floods::flood;
-use crate::rig::{CONFIG, Frontend, Rig, config_with};
+use crate::testbed::{CONFIG, Frontend, Testbed, config_with};
 use lab::{Host, Lab, Signal, binary, eventually};
 
 /// sourcepin behind a shell's redirections, in which `$PIPE` is the lab's pipe.
@@ -42,15 +42,16 @@ fn a_blocked_standard_output_costs_counted_records_and_no_traffic() {
     lab::run(|lab| {
         let pipe = full_pipe(lab);
         let closed = "- {name: closed, listen: '10.0.0.9:7004', upstream: '10.0.0.3:2379', allow_from: [10.1.0.0/16]}\n";
-        let rig = Rig::start_with(lab, &(CONFIG.to_owned() + closed), redirected(lab, ">$PIPE"));
-        let baseline = rig.baseline();
+        let testbed =
+            Testbed::start_with(lab, &(CONFIG.to_owned() + closed), redirected(lab, ">$PIPE"));
+        let baseline = testbed.baseline();
         for done in (1000..=REFUSED).step_by(1000) {
-            let _held = flood(&rig.client, "10.0.0.9:7004", 1000, b"hello\n");
-            rig.wait_count("connections_total{outcome=\"denied\"}", done);
+            let _held = flood(&testbed.client, "10.0.0.9:7004", 1000, b"hello\n");
+            testbed.wait_count("connections_total{outcome=\"denied\"}", done);
         }
-        rig.assert_every_frontend_works();
-        rig.at_rest();
-        let dropped = rig.count("records_dropped_total");
+        testbed.assert_every_frontend_works();
+        testbed.at_rest();
+        let dropped = testbed.count("records_dropped_total");
         assert!(dropped > 0);
 
         let written = Arc::new(AtomicUsize::new(0));
@@ -67,7 +68,7 @@ fn a_blocked_standard_output_costs_counted_records_and_no_traffic() {
         // Two rounds of every frontend, with an `open` and a `close` record for each.
         let all = REFUSED + 2 * Frontend::ALL.len() * 2;
         eventually("each record is written or counted", || written.load(Relaxed) + dropped == all);
-        rig.assert_back_at(baseline);
+        testbed.assert_back_at(baseline);
     });
 }
 
@@ -76,11 +77,11 @@ fn outputs_whose_reader_has_gone_or_whose_disk_is_full_cost_counted_records_and_
     for redirections in [">$PIPE 2>&1", ">/dev/full 2>&1"] {
         lab::run(|lab| {
             let pipe = full_pipe(lab);
-            let rig = Rig::start_with(lab, CONFIG, redirected(lab, redirections));
+            let testbed = Testbed::start_with(lab, CONFIG, redirected(lab, redirections));
             drop(pipe);
-            rig.assert_every_frontend_works();
-            rig.wait_count("records_dropped_total", 2 * Frontend::ALL.len());
-            assert_reloads_and_stops(rig);
+            testbed.assert_every_frontend_works();
+            testbed.wait_count("records_dropped_total", 2 * Frontend::ALL.len());
+            assert_reloads_and_stops(testbed);
         });
     }
 }
@@ -90,16 +91,20 @@ fn outputs_that_are_blocked_or_absent_from_the_start_stop_neither_traffic_reload
     for redirections in [">$PIPE 2>&1", "<&- >&- 2>&-"] {
         lab::run(|lab| {
             let _pipe = full_pipe(lab);
-            assert_reloads_and_stops(Rig::start_with(lab, CONFIG, redirected(lab, redirections)));
+            assert_reloads_and_stops(Testbed::start_with(
+                lab,
+                CONFIG,
+                redirected(lab, redirections),
+            ));
         });
     }
 }
 
 /// Each of these steps writes to the log.
-fn assert_reloads_and_stops(mut rig: Rig) {
-    rig.reload("failure", &config_with(&[("admin:", "admim:")]));
-    rig.reload("success", CONFIG);
-    rig.assert_every_frontend_works();
-    rig.sourcepin.signal(Signal::SIGTERM);
-    assert_eq!(rig.sourcepin.wait_exit().code(), Some(0));
+fn assert_reloads_and_stops(mut testbed: Testbed) {
+    testbed.reload("failure", &config_with(&[("admin:", "admim:")]));
+    testbed.reload("success", CONFIG);
+    testbed.assert_every_frontend_works();
+    testbed.sourcepin.signal(Signal::SIGTERM);
+    assert_eq!(testbed.sourcepin.wait_exit().code(), Some(0));
 }

@@ -9,26 +9,26 @@ use std::time::{Duration, Instant};
 
 use nix::sys::stat::Mode;
 
-use crate::rig::{CONFIG, Frontend, Rig, VIP, config_with, front_spec};
 use crate::stream::{BULK, SMALL};
+use crate::testbed::{CONFIG, Frontend, Testbed, VIP, config_with, front_spec};
 use lab::{Cert, PATIENCE, Run, Signal, binary, certificates, eventually};
 
 const EXTRA: &str = "- {name: extra, listen: '10.0.0.9:7004', upstream: '10.0.0.3:2379'}\n";
 
-fn extra_listens(rig: &Rig) -> bool {
-    rig.client.connect("10.0.0.9:7004").is_ok()
+fn extra_listens(testbed: &Testbed) -> bool {
+    testbed.client.connect("10.0.0.9:7004").is_ok()
 }
 
-fn serves(rig: &Rig, frontend: Frontend, cert: &Cert) -> bool {
-    let pair = rig.pair(frontend);
+fn serves(testbed: &Testbed, frontend: Frontend, cert: &Cert) -> bool {
+    let pair = testbed.pair(frontend);
     let served = pair.client.tls.as_ref().unwrap().peer_certificates().unwrap()[0].clone();
     pair.close();
     served == certificates(&cert.cert)[0]
 }
 
 /// Each listening socket's address and inode.
-fn listening(rig: &Rig) -> Vec<String> {
-    let sockets = rig.node.tool("ss").arg("-Hltne").run();
+fn listening(testbed: &Testbed) -> Vec<String> {
+    let sockets = testbed.node.tool("ss").arg("-Hltne").run();
     let identify = |line: &str| {
         let words: Vec<_> = line.split_whitespace().collect();
         format!("{} {}", words[3], words.iter().find(|word| word.starts_with("ino:")).unwrap())
@@ -47,16 +47,16 @@ fn swap_symlink(link: &Path, target: &str) {
 #[test]
 fn a_thousand_streams_stay_whole_through_100_reloads_half_invalid_and_through_rotations() {
     lab::run(|lab| {
-        let rig = Rig::start_with(lab, CONFIG, |node| {
+        let testbed = Testbed::start_with(lab, CONFIG, |node| {
             // glibc's caches of freed chunks can pin some MiB of a heap this large, for each thread.
             let mut command = node.command(binary());
             command.env("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0");
             command
         });
-        let baseline = rig.baseline();
-        let sockets = listening(&rig);
+        let baseline = testbed.baseline();
+        let sockets = listening(&testbed);
         let mut pairs: Vec<_> =
-            Frontend::ALL.repeat(250).into_iter().map(|frontend| rig.pair(frontend)).collect();
+            Frontend::ALL.repeat(250).into_iter().map(|frontend| testbed.pair(frontend)).collect();
         let (flowing, others) = pairs.split_at_mut(Frontend::ALL.len());
         let (start, done) = (Instant::now(), AtomicBool::new(false));
         thread::scope(|scope| {
@@ -73,7 +73,7 @@ fn a_thousand_streams_stay_whole_through_100_reloads_half_invalid_and_through_ro
                     pair.client.send(SMALL + round);
                     pair.upstream.send(SMALL + round);
                 }
-                reload_in_round(&rig, round);
+                reload_in_round(&testbed, round);
                 for pair in busy {
                     pair.client.receive(SMALL + round);
                     pair.upstream.receive(SMALL + round);
@@ -81,22 +81,22 @@ fn a_thousand_streams_stay_whole_through_100_reloads_half_invalid_and_through_ro
             }
             done.store(true, Relaxed);
         });
-        assert_eq!(listening(&rig), sockets, "a listening socket was replaced");
+        assert_eq!(listening(&testbed), sockets, "a listening socket was replaced");
 
         let closed = "connections_total{outcome=\"closed\"}";
-        let closed_before = rig.count(closed);
+        let closed_before = testbed.count(closed);
         for mut pair in pairs {
             pair.exchange(SMALL);
             pair.close();
         }
-        rig.wait_count(closed, closed_before + 1000);
+        testbed.wait_count(closed, closed_before + 1000);
         // The latest 256 records are kept, and hold on to pages of the heap that they were made in.
-        (0..128).for_each(|_| rig.pair(Frontend::Passthrough).close());
-        rig.assert_back_at(baseline);
+        (0..128).for_each(|_| testbed.pair(Frontend::Passthrough).close());
+        testbed.assert_back_at(baseline);
     });
 }
 
-fn reload_in_round(rig: &Rig, round: usize) {
+fn reload_in_round(testbed: &Testbed, round: usize) {
     let invalid = [
         "listeners: [".to_owned(),
         String::new(),
@@ -105,45 +105,48 @@ fn reload_in_round(rig: &Rig, round: usize) {
         config_with(&[("pki/client.crt", "pki/absent.crt")]),
     ];
     if round.is_multiple_of(2) {
-        return rig.reload("failure", &invalid[round / 2 % invalid.len()]);
+        return testbed.reload("failure", &invalid[round / 2 % invalid.len()]);
     }
-    let rotated = (round % 10 == 1).then(|| rig.ca.issue(rig.node.path("pki/front"), front_spec()));
+    let rotated =
+        (round % 10 == 1).then(|| testbed.ca.issue(testbed.node.path("pki/front"), front_spec()));
     let limit = format!("max_connections: {}\n  upstream:", 5000 + round);
-    rig.reload("success", &config_with(&[("upstream:", &limit)]));
+    testbed.reload("success", &config_with(&[("upstream:", &limit)]));
     if let Some(cert) = rotated {
-        assert!(serves(rig, Frontend::Terminate, &cert) && serves(rig, Frontend::Peers, &cert));
+        assert!(
+            serves(testbed, Frontend::Terminate, &cert) && serves(testbed, Frontend::Peers, &cert)
+        );
     }
 }
 
 #[test]
 fn sighup_reloads_although_nothing_changed() {
     lab::run(|lab| {
-        let rig = Rig::start(lab, CONFIG);
-        let sockets = listening(&rig);
-        rig.reload_after("success", || rig.sourcepin.signal(Signal::SIGHUP));
-        assert_eq!(listening(&rig), sockets);
+        let testbed = Testbed::start(lab, CONFIG);
+        let sockets = listening(&testbed);
+        testbed.reload_after("success", || testbed.sourcepin.signal(Signal::SIGHUP));
+        assert_eq!(listening(&testbed), sockets);
     });
 }
 
 #[test]
 fn a_config_changed_in_place_by_rename_or_by_symlink_swap_is_picked_up_with_no_signal() {
     lab::run(|lab| {
-        let rig = Rig::start(lab, CONFIG);
+        let testbed = Testbed::start(lab, CONFIG);
         let with_extra = CONFIG.to_owned() + EXTRA;
         let expect =
-            |listens| eventually("the change takes effect", || extra_listens(&rig) == listens);
-        fs::write(&rig.sourcepin.config, &with_extra).unwrap();
+            |listens| eventually("the change takes effect", || extra_listens(&testbed) == listens);
+        fs::write(&testbed.sourcepin.config, &with_extra).unwrap();
         expect(true);
-        rig.sourcepin.rewrite(CONFIG);
+        testbed.sourcepin.rewrite(CONFIG);
         expect(false);
 
         // As kubelet updates a ConfigMap: the file is a link through a link to a directory.
-        rig.node.write("..first/sourcepin.yaml", &with_extra);
-        swap_symlink(&rig.node.path("..data"), "..first");
-        swap_symlink(&rig.sourcepin.config, "..data/sourcepin.yaml");
+        testbed.node.write("..first/sourcepin.yaml", &with_extra);
+        swap_symlink(&testbed.node.path("..data"), "..first");
+        swap_symlink(&testbed.sourcepin.config, "..data/sourcepin.yaml");
         expect(true);
-        rig.node.write("..second/sourcepin.yaml", CONFIG);
-        swap_symlink(&rig.node.path("..data"), "..second");
+        testbed.node.write("..second/sourcepin.yaml", CONFIG);
+        swap_symlink(&testbed.node.path("..data"), "..second");
         expect(false);
     });
 }
@@ -151,35 +154,38 @@ fn a_config_changed_in_place_by_rename_or_by_symlink_swap_is_picked_up_with_no_s
 #[test]
 fn a_certificate_rotated_by_rename_or_by_symlink_swap_is_served_with_no_signal() {
     lab::run(|lab| {
-        let rig = Rig::start_with(lab, CONFIG, |node| {
+        let testbed = Testbed::start_with(lab, CONFIG, |node| {
             fs::rename(node.path("pki"), node.path("first")).unwrap();
             symlink("first", node.path("pki")).unwrap();
             node.command(binary())
         });
         let old = Cert {
-            cert: rig.node.write("old.crt", fs::read(rig.node.path("pki/front.crt")).unwrap()),
-            ..rig.identity.clone()
+            cert: testbed
+                .node
+                .write("old.crt", fs::read(testbed.node.path("pki/front.crt")).unwrap()),
+            ..testbed.identity.clone()
         };
-        let staged = rig.ca.issue(rig.node.path("pki/staged"), front_spec());
-        let rename = |from: &Path, to| fs::rename(from, rig.node.path(to)).unwrap();
+        let staged = testbed.ca.issue(testbed.node.path("pki/staged"), front_spec());
+        let rename = |from: &Path, to| fs::rename(from, testbed.node.path(to)).unwrap();
         // Between the two renames, the key is not the certificate's.
-        rig.reload_after("failure", || rename(&staged.cert, "pki/front.crt"));
-        assert!(serves(&rig, Frontend::Terminate, &old));
-        rig.reload_after("success", || rename(&staged.key, "pki/front.key"));
+        testbed.reload_after("failure", || rename(&staged.cert, "pki/front.crt"));
+        assert!(serves(&testbed, Frontend::Terminate, &old));
+        testbed.reload_after("success", || rename(&staged.key, "pki/front.key"));
         assert!(serves(
-            &rig,
+            &testbed,
             Frontend::Terminate,
-            &Cert { cert: rig.node.path("pki/front.crt"), ..staged }
+            &Cert { cert: testbed.node.path("pki/front.crt"), ..staged }
         ));
 
-        let second = rig.ca.issue(rig.node.path("second/front"), front_spec());
+        let second = testbed.ca.issue(testbed.node.path("second/front"), front_spec());
         for name in ["ca.crt", "client.crt", "client.key"] {
-            fs::copy(rig.node.path("first").join(name), rig.node.path("second").join(name))
+            fs::copy(testbed.node.path("first").join(name), testbed.node.path("second").join(name))
                 .unwrap();
         }
-        rig.reload_after("success", || swap_symlink(&rig.node.path("pki"), "second"));
+        testbed.reload_after("success", || swap_symlink(&testbed.node.path("pki"), "second"));
         assert!(
-            serves(&rig, Frontend::Terminate, &second) && serves(&rig, Frontend::Peers, &second)
+            serves(&testbed, Frontend::Terminate, &second)
+                && serves(&testbed, Frontend::Peers, &second)
         );
     });
 }
@@ -187,22 +193,23 @@ fn a_certificate_rotated_by_rename_or_by_symlink_swap_is_served_with_no_signal()
 #[test]
 fn a_bad_config_keeps_the_old_one_and_shows_in_the_log_status_and_a_metric() {
     lab::run(|lab| {
-        let rig = Rig::start(lab, CONFIG);
-        let status =
-            |flags: &[&str]| rig.node.command(binary()).arg("status").args(flags).finish().stdout;
-        rig.reload("failure", &(config_with(&[("admin:", "admim:")]) + EXTRA));
-        rig.sourcepin.wait_output("sourcepin.yaml:5: unknown key `admim`");
+        let testbed = Testbed::start(lab, CONFIG);
+        let status = |flags: &[&str]| {
+            testbed.node.command(binary()).arg("status").args(flags).finish().stdout
+        };
+        testbed.reload("failure", &(config_with(&[("admin:", "admim:")]) + EXTRA));
+        testbed.sourcepin.wait_output("sourcepin.yaml:5: unknown key `admim`");
         assert!(status(&[]).contains("admim") && status(&["--json"]).contains("admim"));
-        assert_eq!(rig.count("last_reload_successful"), 0);
-        assert_eq!(rig.sourcepin.get("/readyz").status, 200);
-        assert!(!extra_listens(&rig));
-        rig.assert_every_frontend_works();
+        assert_eq!(testbed.count("last_reload_successful"), 0);
+        assert_eq!(testbed.sourcepin.get("/readyz").status, 200);
+        assert!(!extra_listens(&testbed));
+        testbed.assert_every_frontend_works();
 
-        rig.reload_after("failure", || fs::remove_file(&rig.sourcepin.config).unwrap());
-        rig.assert_every_frontend_works();
+        testbed.reload_after("failure", || fs::remove_file(&testbed.sourcepin.config).unwrap());
+        testbed.assert_every_frontend_works();
 
-        rig.reload_after("success", || rig.sourcepin.rewrite(CONFIG));
-        assert_eq!(rig.count("last_reload_successful"), 1);
+        testbed.reload_after("success", || testbed.sourcepin.rewrite(CONFIG));
+        assert_eq!(testbed.count("last_reload_successful"), 1);
         assert!(!status(&["--json"]).contains("admim"));
     });
 }
@@ -210,32 +217,32 @@ fn a_bad_config_keeps_the_old_one_and_shows_in_the_log_status_and_a_metric() {
 #[test]
 fn a_reload_with_a_port_that_is_taken_changes_nothing() {
     lab::run(|lab| {
-        let rig = Rig::start(lab, CONFIG);
-        let _taken = rig.node.listen("10.0.0.9:7005");
-        let sockets = listening(&rig);
+        let testbed = Testbed::start(lab, CONFIG);
+        let _taken = testbed.node.listen("10.0.0.9:7005");
+        let sockets = listening(&testbed);
         let moved = config_with(&[(":7001", ":7006"), (":7003", ":7005")]) + EXTRA;
-        rig.reload("failure", &moved);
-        rig.sourcepin.wait_output("10.0.0.9:7005");
-        assert_eq!(listening(&rig), sockets);
-        rig.assert_every_frontend_works();
+        testbed.reload("failure", &moved);
+        testbed.sourcepin.wait_output("10.0.0.9:7005");
+        assert_eq!(listening(&testbed), sockets);
+        testbed.assert_every_frontend_works();
     });
 }
 
 #[test]
 fn connections_outlive_the_listener_that_a_reload_removed() {
     lab::run(|lab| {
-        let rig = Rig::start(lab, CONFIG);
-        let live = Frontend::ALL.map(|frontend| rig.pair(frontend));
-        rig.reload("success", &format!("source: 10.0.0.1\nadmin:\nlisteners:\n{EXTRA}"));
+        let testbed = Testbed::start(lab, CONFIG);
+        let live = Frontend::ALL.map(|frontend| testbed.pair(frontend));
+        testbed.reload("success", &format!("source: 10.0.0.1\nadmin:\nlisteners:\n{EXTRA}"));
         for frontend in Frontend::ALL {
-            eventually("the port is closed", || rig.node.connect(frontend.address()).is_err());
+            eventually("the port is closed", || testbed.node.connect(frontend.address()).is_err());
         }
-        assert!(extra_listens(&rig));
+        assert!(extra_listens(&testbed));
         for mut pair in live {
             let client = pair.client_address;
             pair.exchange(BULK);
             pair.close();
-            rig.assert_outcome(client, "closed");
+            testbed.assert_outcome(client, "closed");
         }
     });
 }
@@ -243,12 +250,12 @@ fn connections_outlive_the_listener_that_a_reload_removed() {
 #[test]
 fn a_listener_can_be_renamed_or_widened_to_every_address_on_its_own_port() {
     lab::run(|lab| {
-        let rig = Rig::start(lab, CONFIG);
+        let testbed = Testbed::start(lab, CONFIG);
         for edit in
             [("name: passthrough", "name: other"), ("10.0.0.9:7001", "0.0.0.0:7001"), (VIP, VIP)]
         {
-            rig.reload("success", &config_with(&[edit]));
-            rig.pair(Frontend::Passthrough).close();
+            testbed.reload("success", &config_with(&[edit]));
+            testbed.pair(Frontend::Passthrough).close();
         }
     });
 }
@@ -256,13 +263,13 @@ fn a_listener_can_be_renamed_or_widened_to_every_address_on_its_own_port() {
 #[test]
 fn a_reload_neither_forgets_nor_cuts_the_connections_that_count_towards_the_limit() {
     lab::run(|lab| {
-        let rig = Rig::start(lab, CONFIG);
-        let mut live = [Frontend::Passthrough; 3].map(|frontend| rig.pair(frontend));
-        rig.reload(
+        let testbed = Testbed::start(lab, CONFIG);
+        let mut live = [Frontend::Passthrough; 3].map(|frontend| testbed.pair(frontend));
+        testbed.reload(
             "success",
             &config_with(&[("name: passthrough", "name: passthrough\n  max_connections: 2")]),
         );
-        assert_eq!(rig.refused(Frontend::Passthrough)["outcome"], "over_limit");
+        assert_eq!(testbed.refused(Frontend::Passthrough)["outcome"], "over_limit");
         live.iter_mut().for_each(|pair| pair.exchange(SMALL));
     });
 }
@@ -270,35 +277,36 @@ fn a_reload_neither_forgets_nor_cuts_the_connections_that_count_towards_the_limi
 #[test]
 fn a_file_whose_read_hangs_stalls_neither_traffic_nor_the_exit() {
     lab::run(|lab| {
-        let mut rig = Rig::start(lab, CONFIG);
+        let mut testbed = Testbed::start(lab, CONFIG);
         // With a writer that never writes, this is as a file on a dead network mount.
-        let hung = rig.node.path("pki/hung.crt");
+        let hung = testbed.node.path("pki/hung.crt");
         nix::unistd::mkfifo(&hung, Mode::S_IRWXU).unwrap();
-        rig.sourcepin.rewrite(&config_with(&[("pki/client.crt", "pki/hung.crt")]));
+        testbed.sourcepin.rewrite(&config_with(&[("pki/client.crt", "pki/hung.crt")]));
         let _keeps_it_open = File::options().read(true).write(true).open(&hung).unwrap();
-        rig.sourcepin.signal(Signal::SIGHUP);
+        testbed.sourcepin.signal(Signal::SIGHUP);
         eventually("sourcepin has the file open", || {
-            let descriptors = fs::read_dir(format!("/proc/{}/fd", rig.sourcepin.pid())).unwrap();
+            let descriptors =
+                fs::read_dir(format!("/proc/{}/fd", testbed.sourcepin.pid())).unwrap();
             descriptors
                 .flatten()
                 .any(|entry| fs::read_link(entry.path()).is_ok_and(|to| to == hung))
         });
-        rig.assert_every_frontend_works();
-        rig.sourcepin.signal(Signal::SIGTERM);
-        assert_eq!(rig.sourcepin.wait_exit().code(), Some(0));
+        testbed.assert_every_frontend_works();
+        testbed.sourcepin.signal(Signal::SIGTERM);
+        assert_eq!(testbed.sourcepin.wait_exit().code(), Some(0));
     });
 }
 
 #[test]
 fn a_slip_in_source_or_vips_does_not_take_a_working_pin_away() {
     lab::run(|lab| {
-        let rig = Rig::start(lab, CONFIG);
+        let testbed = Testbed::start(lab, CONFIG);
         let absent = [("source: 10.0.0.1", "source: 10.0.0.11")];
         let swallowed = [("source: 10.0.0.1", "source: auto"), ("[10.0.0.9]", "[10.0.0.0/24]")];
         for slip in [&absent[..], &swallowed] {
-            rig.reload("failure", &config_with(slip));
-            rig.assert_every_frontend_works();
-            rig.reload("success", CONFIG);
+            testbed.reload("failure", &config_with(slip));
+            testbed.assert_every_frontend_works();
+            testbed.reload("success", CONFIG);
         }
     });
 }
@@ -306,12 +314,12 @@ fn a_slip_in_source_or_vips_does_not_take_a_working_pin_away() {
 #[test]
 fn status_says_why_a_reloaded_allow_list_refuses_a_client() {
     lab::run(|lab| {
-        let rig = Rig::start(lab, CONFIG);
+        let testbed = Testbed::start(lab, CONFIG);
         let narrow = "name: passthrough\n  allow_from: [192.0.2.1]";
-        rig.reload("success", &config_with(&[("name: passthrough", narrow)]));
-        let _held = rig.client.connect(Frontend::Passthrough.address());
+        testbed.reload("success", &config_with(&[("name: passthrough", narrow)]));
+        let _held = testbed.client.connect(Frontend::Passthrough.address());
         eventually("status gives the reason", || {
-            let screen = rig.node.command(binary()).arg("status").run();
+            let screen = testbed.node.command(binary()).arg("status").run();
             screen.contains("10.0.0.2  denied  the client is not in allow_from")
         });
     });
@@ -322,9 +330,9 @@ fn a_listener_is_not_moved_onto_a_port_of_etcd() {
     lab::run(|lab| {
         let settings = lab.write("etcd.env", "ETCD_LISTEN_METRICS_URLS=http://0.0.0.0:2381\n");
         let etcd = ("etcd: {", &*format!("etcd: {{settings: {}, ", settings.display()));
-        let rig = Rig::start(lab, &config_with(&[etcd]));
-        rig.reload("failure", &config_with(&[etcd, (":7001", ":2381")]));
-        rig.sourcepin.wait_output("listener passthrough cannot move to 10.0.0.9:2381");
-        rig.assert_every_frontend_works();
+        let testbed = Testbed::start(lab, &config_with(&[etcd]));
+        testbed.reload("failure", &config_with(&[etcd, (":7001", ":2381")]));
+        testbed.sourcepin.wait_output("listener passthrough cannot move to 10.0.0.9:2381");
+        testbed.assert_every_frontend_works();
     });
 }

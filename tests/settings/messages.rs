@@ -1,8 +1,9 @@
-//! What `check` prints, word for word. `INSTA_UPDATE=always` accepts a change.
+//! What `check` and `--help` print, word for word. `INSTA_UPDATE=always` accepts a change.
 
 use std::fmt::Write;
+use std::process::Command;
 
-use lab::{Finished, Sourcepin, VIP};
+use lab::{Finished, Run, Sourcepin, VIP};
 
 use crate::node::Node;
 
@@ -68,4 +69,16 @@ listeners: [{name: a, listen: '0.0.0.0:2380', upstream: '127.0.0.1:12380', peers
         }
         insta::assert_snapshot!("mistakes", all);
     });
+}
+
+#[test]
+fn each_command_has_its_help() {
+    let help = |command: &[&str]| Command::new(lab::binary()).args(command).arg("--help").run();
+    let mut all = help(&[]);
+    let listed = all.lines().skip_while(|line| *line != "Commands:").skip(1);
+    let names = listed.map_while(|line| line.split_whitespace().next().map(str::to_owned));
+    for name in names.filter(|name| name != "help").collect::<Vec<_>>() {
+        write!(all, "\n$ sourcepin {name} --help\n{}", help(&[&name])).unwrap();
+    }
+    insta::assert_snapshot!("help", all);
 }

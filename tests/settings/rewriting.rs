@@ -17,14 +17,14 @@ fn a_writer_that_pauses_with_the_config_open_does_not_lose_the_route() {
     lab::run(|lab| {
         let node = Node::new(lab).with_kubeadm();
         let whole = format!("{HEAD}{TAIL}");
-        let shim = Sourcepin::start(&node.host, &whole);
-        let count = |text: &str| shim.stderr().matches(text).count();
+        let sourcepin = Sourcepin::start(&node.host, &whole);
+        let count = |text: &str| sourcepin.stderr().matches(text).count();
 
         for (index, cut) in [0, "version: 1\n".len(), HEAD.len()].into_iter().enumerate() {
-            let mut file = File::create(&shim.config).unwrap();
+            let mut file = File::create(&sourcepin.config).unwrap();
             file.write_all(&whole.as_bytes()[..cut]).unwrap();
             if index == 1 {
-                shim.signal(Signal::SIGHUP);
+                sourcepin.signal(Signal::SIGHUP);
             }
             eventually("the write is noticed", || {
                 assert_eq!(node.dial_source(), ADDRESS, "cut at {cut}");
@@ -42,7 +42,7 @@ fn a_writer_that_pauses_with_the_config_open_does_not_lose_the_route() {
         assert_eq!(count("reload refused"), 0);
 
         // Had the first half been taken for the whole, the route would have gone.
-        lab::write(&shim.config, HEAD);
+        lab::write(&sourcepin.config, HEAD);
         eventually("the route goes", || node.dial_source() == VIP);
     });
 }

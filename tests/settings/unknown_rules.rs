@@ -14,14 +14,14 @@ const DIRECT: &str = "192.168.9.150:2379";
 const LISTENER: &str = "192.168.9.150:12379";
 
 /// systemd runs etcd, and a CRL revokes one of two clients.
-struct Rig {
+struct Testbed {
     node: Node,
     systemd: ServiceManager,
     clients: [Cert; 2],
     crl: PathBuf,
 }
 
-impl Rig {
+impl Testbed {
     fn new(lab: &Lab) -> Self {
         let node = Node::new(lab);
         node.certify("/etc/etcd/server.crt");
@@ -82,8 +82,8 @@ listeners:
 #[test]
 fn a_crl_behind_a_comment_in_a_drop_in_or_in_an_environment_file_is_enforced() {
     lab::run(|lab| {
-        let rig = Rig::new(lab);
-        let (command, crl) = (rig.command(), rig.crl.display());
+        let testbed = Testbed::new(lab);
+        let (command, crl) = (testbed.command(), testbed.crl.display());
         let variable = format!("ETCD_CLIENT_CRL_FILE={crl}");
         lab::write("/etc/etcd/env", &variable);
         for (service, drop_in) in [
@@ -95,9 +95,9 @@ fn a_crl_behind_a_comment_in_a_drop_in_or_in_an_environment_file_is_enforced() {
             (format!("ExecStart={command}"), "[Service]\nEnvironmentFile=/etc/etcd/env".to_owned()),
         ] {
             lab::write(format!("{UNIT}.d/crl.conf"), &drop_in);
-            rig.start_etcd(&service);
-            let _shim = Sourcepin::start(&rig.node.host, &rig.config(""));
-            assert_eq!(rig.admitted(LISTENER), [true, false], "{service}\n{drop_in}");
+            testbed.start_etcd(&service);
+            let _sourcepin = Sourcepin::start(&testbed.node.host, &testbed.config(""));
+            assert_eq!(testbed.admitted(LISTENER), [true, false], "{service}\n{drop_in}");
         }
     });
 }
@@ -105,27 +105,27 @@ fn a_crl_behind_a_comment_in_a_drop_in_or_in_an_environment_file_is_enforced() {
 #[test]
 fn a_crl_that_the_unit_adds_to_kubespray_s_environment_file_is_enforced() {
     lab::run(|lab| {
-        let rig = Rig::new(lab);
-        let (command, crl) = (rig.command(), rig.crl.display());
+        let testbed = Testbed::new(lab);
+        let (command, crl) = (testbed.command(), testbed.crl.display());
         let peer_url = format!("ETCD_LISTEN_PEER_URLS=http://{ADDRESS}:2380");
         lab::write("/etc/etcd.env", peer_url);
         let drop_in = format!("[Service]\nEnvironment=ETCD_CLIENT_CRL_FILE={crl}");
         lab::write(format!("{UNIT}.d/crl.conf"), drop_in);
-        rig.start_etcd(&format!("EnvironmentFile=-/etc/etcd.env\nExecStart={command}"));
-        let config = |settings: &str| rig.config("").replace(UNIT, settings);
+        testbed.start_etcd(&format!("EnvironmentFile=-/etc/etcd.env\nExecStart={command}"));
+        let config = |settings: &str| testbed.config("").replace(UNIT, settings);
         for settings in ["auto", "/etc/etcd.env"] {
-            let _shim = Sourcepin::start(&rig.node.host, &config(settings));
-            assert_eq!(rig.admitted(LISTENER), [true, false], "{settings}");
+            let _sourcepin = Sourcepin::start(&testbed.node.host, &config(settings));
+            assert_eq!(testbed.admitted(LISTENER), [true, false], "{settings}");
         }
 
         lab::write(UNIT, "[Service]\nEnvironmentFile=/etc/etcd.env\nExecStart=/opt/start-etcd");
-        let check = Sourcepin::once(&rig.node.host, "check", config("auto"));
+        let check = Sourcepin::once(&testbed.node.host, "check", config("auto"));
         assert_eq!(check.code, Some(1));
         assert!(check.stderr.contains("the program that ExecStart runs"), "{check:?}");
 
         // The unit says nothing of an etcd whose file it does not read.
         fs::copy("/etc/etcd.env", "/etc/etcd-events.env").unwrap();
-        let check = Sourcepin::once(&rig.node.host, "check", config("/etc/etcd-events.env"));
+        let check = Sourcepin::once(&testbed.node.host, "check", config("/etc/etcd-events.env"));
         assert!(check.success() && !check.stdout.contains("crl"), "{check:?}");
     });
 }
@@ -133,17 +133,21 @@ fn a_crl_that_the_unit_adds_to_kubespray_s_environment_file_is_enforced() {
 #[test]
 fn while_a_rule_is_unknown_the_listener_refuses_and_names_the_keys_that_settle_it() {
     lab::run(|lab| {
-        let rig = Rig::new(lab);
-        let crl = rig.crl.display();
-        lab::write("/opt/start-etcd", format!("exec {} --client-crl-file={crl}", rig.command()));
-        lab::write(UNIT, format!("[Service]\nExecStart={}\n", rig.command()));
-        let shim = Sourcepin::start(&rig.node.host, &rig.config(""));
+        let testbed = Testbed::new(lab);
+        let crl = testbed.crl.display();
+        lab::write(
+            "/opt/start-etcd",
+            format!("exec {} --client-crl-file={crl}", testbed.command()),
+        );
+        lab::write(UNIT, format!("[Service]\nExecStart={}\n", testbed.command()));
+        let sourcepin = Sourcepin::start(&testbed.node.host, &testbed.config(""));
 
         // The unit now runs a script, which could pass etcd anything.
-        rig.start_etcd("ExecStart=/bin/sh /opt/start-etcd");
-        let why = shim.wait_status("/readyz", 503).body;
+        testbed.start_etcd("ExecStart=/bin/sh /opt/start-etcd");
+        let why = sourcepin.wait_status("/readyz", 503).body;
         let is_refused = || {
-            rig.node
+            testbed
+                .node
                 .host
                 .connect(LISTENER)
                 .is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
@@ -157,16 +161,16 @@ fn while_a_rule_is_unknown_the_listener_refuses_and_names_the_keys_that_settle_i
             ("cipher_suites", "[]"),
         ];
         assert!(keys.iter().all(|(key, _)| why.contains(&format!("`etcd.{key}`"))), "{why}");
-        assert!(shim.stderr().contains("refuses connections"));
+        assert!(sourcepin.stderr().contains("refuses connections"));
 
         let written = keys.map(|(key, value)| format!(", {key}: {value}"));
-        shim.rewrite(&rig.config(&written.concat()));
-        shim.wait_ready();
+        sourcepin.rewrite(&testbed.config(&written.concat()));
+        sourcepin.wait_ready();
         eventually("the port is open", || !is_refused());
-        assert_eq!(rig.admitted(LISTENER), [true, false]);
-        drop(shim);
+        assert_eq!(testbed.admitted(LISTENER), [true, false]);
+        drop(sourcepin);
 
-        let check = |keys: &str| Sourcepin::once(&rig.node.host, "check", rig.config(keys));
+        let check = |keys: &str| Sourcepin::once(&testbed.node.host, "check", testbed.config(keys));
         let partial = check(&written[1..].concat());
         assert_eq!(partial.code, Some(1));
         assert!(
@@ -177,11 +181,12 @@ fn while_a_rule_is_unknown_the_listener_refuses_and_names_the_keys_that_settle_i
 
         // The same holds from the start, and when there are no settings at all.
         fs::remove_file(UNIT).unwrap();
-        let shim = Sourcepin::spawn(&rig.node.host, &rig.config(""));
+        let sourcepin = Sourcepin::spawn(&testbed.node.host, &testbed.config(""));
         eventually("it says why", || {
-            rig.node
+            testbed
+                .node
                 .host
-                .get(&shim.admin, "/readyz")
+                .get(&sourcepin.admin, "/readyz")
                 .is_ok_and(|it| it.body.contains("could not be read"))
         });
         assert!(is_refused());
@@ -191,23 +196,23 @@ fn while_a_rule_is_unknown_the_listener_refuses_and_names_the_keys_that_settle_i
 #[test]
 fn a_new_crl_that_cannot_be_read_closes_the_listener_until_it_can() {
     lab::run(|lab| {
-        let rig = Rig::new(lab);
+        let testbed = Testbed::new(lab);
         let unit = |more: &str| {
-            lab::write(UNIT, format!("[Service]\nExecStart={}{more}\n", rig.command()))
+            lab::write(UNIT, format!("[Service]\nExecStart={}{more}\n", testbed.command()))
         };
         unit("");
-        let shim = Sourcepin::start(&rig.node.host, &rig.config(""));
+        let sourcepin = Sourcepin::start(&testbed.node.host, &testbed.config(""));
         unit(" --client-crl-file=/etc/etcd/late.crl");
-        let why = shim.wait_status("/readyz", 503).body;
+        let why = sourcepin.wait_status("/readyz", 503).body;
         assert!(why.contains("late.crl") && why.contains("`etcd.client_crl`"), "{why}");
-        eventually("the port is closed", || rig.node.host.connect(LISTENER).is_err());
+        eventually("the port is closed", || testbed.node.host.connect(LISTENER).is_err());
 
-        fs::copy(&rig.crl, "/etc/etcd/late.crl").unwrap();
-        rig.start_etcd(&format!(
+        fs::copy(&testbed.crl, "/etc/etcd/late.crl").unwrap();
+        testbed.start_etcd(&format!(
             "ExecStart={} --client-crl-file=/etc/etcd/late.crl",
-            rig.command()
+            testbed.command()
         ));
-        eventually("the listener serves", || rig.admitted(LISTENER)[0]);
-        assert_eq!(rig.admitted(LISTENER), [true, false]);
+        eventually("the listener serves", || testbed.admitted(LISTENER)[0]);
+        assert_eq!(testbed.admitted(LISTENER), [true, false]);
     });
 }

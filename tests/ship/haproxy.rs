@@ -14,7 +14,7 @@ fn the_snippet_serves_clients_and_passes_over_a_stopped_member() {
                 .issue(member.host.path("pki/server"), CertSpec::new("etcd", &[VIP, "127.0.0.1"]));
         }
         let example = text(repository("config/haproxy.yaml"));
-        let _shims: Vec<_> = (cluster.members.iter())
+        let _sourcepins: Vec<_> = (cluster.members.iter())
             .map(|member| {
                 let manifest = member.manifest().display().to_string();
                 Sourcepin::start(

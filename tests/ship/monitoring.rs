@@ -33,7 +33,7 @@ fn the_scrape_example_loads_the_alerts_and_reaches_each_master() {
         for (member, target) in cluster.members.iter().zip(targets) {
             let config =
                 format!("{}outbound:\nadmin: {{listen: '0.0.0.0:2391'}}\n", member.settings());
-            let _shim = Sourcepin::start(&member.host, &config);
+            let _sourcepin = Sourcepin::start(&member.host, &config);
             let metrics = prometheus.get(target.as_str().unwrap(), "/metrics").unwrap();
             assert_eq!(metrics.metric("sourcepin_pinned"), Some(1.0));
         }
@@ -68,9 +68,9 @@ fn every_query_parses_and_names_series_that_exist() {
 
         let cluster = Cluster::with_vip(lab, Version::V3_5);
         let member = &cluster.members[0];
-        let shim =
+        let sourcepin =
             Sourcepin::start(&member.host, &format!("{}outbound:\nadmin:\n", member.settings()));
-        let metrics = shim.get("/metrics");
+        let metrics = sourcepin.get("/metrics");
         let all = queries.join("\n") + &text(repository("packaging/monitoring/alerts.yaml"));
         let selector = Regex::new(r"(sourcepin_\w+)(?:\{([^}]*)\})?").unwrap();
         let label = Regex::new(r#"(check|verdict|outcome)=~?"([^"]*)""#).unwrap();

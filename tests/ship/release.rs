@@ -150,10 +150,10 @@ fn the_static_binary_ends_tls_inside_its_sandbox() {
             member.server.yaml(),
             member.client.yaml()
         );
-        let shim = Sourcepin::spawn_with(&host, host.command(binary()), &config);
-        shim.wait_ready();
+        let sourcepin = Sourcepin::spawn_with(&host, host.command(binary()), &config);
+        sourcepin.wait_ready();
         member.etcdctl_from(&host, "https://10.0.0.1:12379", "put key value").run();
-        assert!(!shim.stderr().contains("panicked"), "{}", shim.stderr());
+        assert!(!sourcepin.stderr().contains("panicked"), "{}", sourcepin.stderr());
     });
 }
 

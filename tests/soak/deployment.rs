@@ -20,7 +20,7 @@ pub const LONG_LIVED: [usize; 2] = [0, TUNNELLED];
 
 pub struct Deployment {
     pub cluster: Cluster,
-    pub shims: Vec<Sourcepin>,
+    pub sourcepins: Vec<Sourcepin>,
     pub clients: Host,
     pub vip_holder: usize,
 }
@@ -31,11 +31,11 @@ impl Deployment {
         cluster.set_founders(..);
         cluster.members[TUNNELLED].env("HTTPS_PROXY", "http://127.0.0.1:2390");
         let clients = lab.host("clients", &["192.168.9.10/16"]);
-        let mut deployment = Self { cluster, shims: Vec::new(), clients, vip_holder: 0 };
+        let mut deployment = Self { cluster, sourcepins: Vec::new(), clients, vip_holder: 0 };
         for index in 0..3 {
             deployment.issue_front_certificate(index);
-            deployment.shims.push(deployment.spawn_shim(index));
-            deployment.shims[index].wait_ready();
+            deployment.sourcepins.push(deployment.spawn_sourcepin(index));
+            deployment.sourcepins[index].wait_ready();
         }
         deployment.cluster.start();
         deployment
@@ -46,7 +46,7 @@ impl Deployment {
         self.cluster.ca.issue(self.cluster.members[index].host.path("pki/front"), spec);
     }
 
-    pub fn spawn_shim(&self, index: usize) -> Sourcepin {
+    pub fn spawn_sourcepin(&self, index: usize) -> Sourcepin {
         let host = &self.cluster.members[index].host;
         let binary = env::var_os("SOAK_SOURCEPIN").unwrap_or_else(|| binary().into());
         Sourcepin::spawn_with(host, host.command(binary), &self.config(index, 10_000))
@@ -79,12 +79,12 @@ listeners:
     }
 
     pub fn wait_healthy(&self) {
-        self.shims.iter().for_each(Sourcepin::wait_ready);
+        self.sourcepins.iter().for_each(Sourcepin::wait_ready);
         self.cluster.members.iter().for_each(Member::wait_healthy);
     }
 
     pub fn usage(&self) -> [Usage; 3] {
-        [0, 1, 2].map(|index| Usage::of(self.shims[index].pid()))
+        [0, 1, 2].map(|index| Usage::of(self.sourcepins[index].pid()))
     }
 
     pub fn tls(&self) -> TlsClient {

@@ -76,7 +76,8 @@ impl Fault {
             }
             EtcdFrozen | SourcepinFrozen => {
                 let etcd = deployment.cluster.members[target].process();
-                let process = if self == EtcdFrozen { etcd } else { &deployment.shims[target] };
+                let process =
+                    if self == EtcdFrozen { etcd } else { &deployment.sourcepins[target] };
                 process.signal(Signal::SIGSTOP);
                 sleep(lasts);
                 process.signal(Signal::SIGCONT);
@@ -105,15 +106,15 @@ impl Fault {
             }
             SocketsDestroyed => drop(destroy_sockets("dport = :2379 or dport = :2380")),
             Reload => reload(deployment, target, "success", |deployment| {
-                deployment.shims[target]
+                deployment.sourcepins[target]
                     .rewrite(&deployment.config(target, rng.usize(5_000..10_000)));
             }),
             BadConfig => {
                 reload(deployment, target, "failure", |deployment| {
-                    deployment.shims[target].rewrite("listeners: [")
+                    deployment.sourcepins[target].rewrite("listeners: [")
                 });
                 sleep(lasts);
-                deployment.shims[target].rewrite(&deployment.config(target, 10_000));
+                deployment.sourcepins[target].rewrite(&deployment.config(target, 10_000));
             }
             CertificateRotated => {
                 reload(deployment, target, "success", |deployment| {
@@ -132,15 +133,15 @@ impl Fault {
                 sleep(lasts);
             }
             SourcepinKilled | SourcepinStopped => {
-                let shim = &mut deployment.shims[target];
-                shim.signal(if self == SourcepinKilled {
+                let sourcepin = &mut deployment.sourcepins[target];
+                sourcepin.signal(if self == SourcepinKilled {
                     Signal::SIGKILL
                 } else {
                     Signal::SIGTERM
                 });
-                assert_eq!(shim.wait_exit().success(), self == SourcepinStopped);
+                assert_eq!(sourcepin.wait_exit().success(), self == SourcepinStopped);
                 sleep(lasts);
-                deployment.shims[target] = deployment.spawn_shim(target);
+                deployment.sourcepins[target] = deployment.spawn_sourcepin(target);
             }
         }
         target
@@ -150,7 +151,8 @@ impl Fault {
 /// Makes a change to files, and waits until sourcepin has noticed it by itself.
 fn reload(deployment: &Deployment, target: usize, result: &str, change: impl FnOnce(&Deployment)) {
     let count = || {
-        deployment.shims[target].metric(&format!("sourcepin_reloads_total{{result=\"{result}\"}}"))
+        deployment.sourcepins[target]
+            .metric(&format!("sourcepin_reloads_total{{result=\"{result}\"}}"))
     };
     let before = count();
     change(deployment);

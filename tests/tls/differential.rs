@@ -8,7 +8,7 @@ use rustls::version::{TLS12, TLS13};
 
 use crate::dns;
 use crate::formats::{openssl, openssl_sign, trust_an_openssl_ca};
-use crate::rig::{CLIENT, FIRST, Rig, move_peer_port};
+use crate::testbed::{CLIENT, FIRST, Testbed, move_peer_port};
 use lab::{Ca, Cert, CertSpec, KeyType, Sourcepin, TlsClient, Version};
 
 const CN: &str = "peer";
@@ -38,17 +38,19 @@ impl Pair {
 fn a_peers_listener_agrees_with_etcd_on_every_certificate_and_source() {
     for version in Version::BOTH {
         lab::run(|lab| {
-            let mut rig = Rig::new(lab, version);
-            publish_names(lab, &rig);
+            let mut testbed = Testbed::new(lab, version);
+            publish_names(lab, &testbed);
             let pairs: Vec<_> =
-                [san_pairs(&rig), certificate_pairs(&rig), revocation_pairs(&mut rig)]
+                [san_pairs(&testbed), certificate_pairs(&testbed), revocation_pairs(&mut testbed)]
                     .into_iter()
                     .flatten()
                     .collect();
-            rig.ca.issue(rig.node.path("pki/peer"), CertSpec::new(CN, &[FIRST, "127.0.0.1"]));
-            rig.etcd.set("peer-cert-allowed-cn", CN);
+            testbed
+                .ca
+                .issue(testbed.node.path("pki/peer"), CertSpec::new(CN, &[FIRST, "127.0.0.1"]));
+            testbed.etcd.set("peer-cert-allowed-cn", CN);
             assert!(pairs.len() >= 30);
-            assert_agreement(rig, &pairs);
+            assert_agreement(testbed, &pairs);
         });
     }
 }
@@ -57,12 +59,12 @@ fn a_peers_listener_agrees_with_etcd_on_every_certificate_and_source() {
 fn a_peers_listener_agrees_with_etcd_on_an_allowed_hostname() {
     for version in Version::BOTH {
         lab::run(|lab| {
-            let mut rig = Rig::new(lab, version);
-            rig.ca.issue(
-                rig.node.path("pki/peer"),
+            let mut testbed = Testbed::new(lab, version);
+            testbed.ca.issue(
+                testbed.node.path("pki/peer"),
                 CertSpec::new(CN, &[FIRST, "127.0.0.1", "peer.etcd.test"]),
             );
-            rig.etcd.set("peer-cert-allowed-hostname", "peer.etcd.test");
+            testbed.etcd.set("peer-cert-allowed-hostname", "peer.etcd.test");
             let pairs = [
                 (CN, "peer.etcd.test", true),
                 (CN, "PEER.etcd.test", true),
@@ -75,25 +77,26 @@ fn a_peers_listener_agrees_with_etcd_on_an_allowed_hostname() {
             let pairs = pairs.into_iter().enumerate().map(|(index, (cn, san, admitted))| {
                 Pair::new(
                     san,
-                    rig.ca.issue(index.to_string(), CertSpec::new(cn, &[CLIENT, san])),
+                    testbed.ca.issue(index.to_string(), CertSpec::new(cn, &[CLIENT, san])),
                     admitted,
                 )
             });
             let pairs: Vec<_> = pairs.collect();
-            assert_agreement(rig, &pairs);
+            assert_agreement(testbed, &pairs);
         });
     }
 }
 
-fn assert_agreement(mut rig: Rig, pairs: &[Pair]) {
-    move_peer_port(&mut rig.etcd).start_alone();
-    let _shim = Sourcepin::start(&rig.node, &rig.peers_config(""));
+fn assert_agreement(mut testbed: Testbed, pairs: &[Pair]) {
+    move_peer_port(&mut testbed.etcd).start_alone();
+    let _sourcepin = Sourcepin::start(&testbed.node, &testbed.peers_config(""));
     let mut wrong = Vec::new();
     for (pair, version) in pairs.iter().flat_map(|pair| [(pair, &TLS12), (pair, &TLS13)]) {
         let node = if pair.source.contains(':') { "[fd00::10]" } else { FIRST };
         let [etcd, sourcepin] = [12380, 2380].map(|port| {
-            let tls = TlsClient::with_versions(&rig.ca.cert, pair.identity.as_ref(), &[version]);
-            rig.admits_from(pair.source, &tls, &format!("{node}:{port}"))
+            let tls =
+                TlsClient::with_versions(&testbed.ca.cert, pair.identity.as_ref(), &[version]);
+            testbed.admits_from(pair.source, &tls, &format!("{node}:{port}"))
         });
         if [etcd, sourcepin] != [pair.admitted; 2] {
             let Pair { name, source, admitted, .. } = pair;
@@ -101,12 +104,12 @@ fn assert_agreement(mut rig: Rig, pairs: &[Pair]) {
         }
     }
     println!("{} pairs", pairs.len());
-    assert!(wrong.is_empty(), "with etcd {}:\n{}", rig.etcd.version, wrong.join("\n"));
+    assert!(wrong.is_empty(), "with etcd {}:\n{}", testbed.etcd.version, wrong.join("\n"));
 }
 
-fn publish_names(lab: &lab::Lab, rig: &Rig) {
+fn publish_names(lab: &lab::Lab, testbed: &Testbed) {
     for source in [FORWARD, REVERSE, IN_HOSTS, MIXED_CASE, FORWARD_V6, REVERSE_V6] {
-        rig.client.ip(&format!("address add {source} dev eth0"));
+        testbed.client.ip(&format!("address add {source} dev eth0"));
     }
     lab.set_hosts(&format!("{IN_HOSTS} listed.hosts.test alias.other.test short"));
     let forward = [
@@ -120,11 +123,11 @@ fn publish_names(lab: &lab::Lab, rig: &Rig) {
         ("reverse.etcd.test", REVERSE_V6),
         ("Mixed.Etcd.test", MIXED_CASE),
     ];
-    dns::serve(&rig.node, &forward, &reverse);
+    dns::serve(&testbed.node, &forward, &reverse);
 }
 
 /// Each step of etcd's SAN rule, with its near misses.
-fn san_pairs(rig: &Rig) -> Vec<Pair> {
+fn san_pairs(testbed: &Testbed) -> Vec<Pair> {
     let table: &[(&[&str], &str, bool)] = &[
         (&[], CLIENT, true),
         (&[], V6, true),
@@ -168,7 +171,7 @@ fn san_pairs(rig: &Rig) -> Vec<Pair> {
         source,
         ..Pair::new(
             &format!("{sans:?}"),
-            rig.ca.issue(format!("san-{index}"), CertSpec::new(CN, sans)),
+            testbed.ca.issue(format!("san-{index}"), CertSpec::new(CN, sans)),
             admitted,
         )
     };
@@ -176,7 +179,7 @@ fn san_pairs(rig: &Rig) -> Vec<Pair> {
 }
 
 /// Certificates whose SANs would pass, and that differ in something else.
-fn certificate_pairs(rig: &Rig) -> Vec<Pair> {
+fn certificate_pairs(testbed: &Testbed) -> Vec<Pair> {
     let good = || CertSpec::new(CN, &[CLIENT]);
     let only_san = |san| good().with(|params| params.subject_alt_names = vec![san]);
     let usages = |usages: &[_]| good().with(|params| params.extended_key_usages = usages.to_vec());
@@ -221,30 +224,30 @@ fn certificate_pairs(rig: &Rig) -> Vec<Pair> {
     ];
     let mut pairs: Vec<_> = own
         .into_iter()
-        .map(|(name, spec, admitted)| Pair::new(name, rig.ca.issue(name, spec), admitted))
+        .map(|(name, spec, admitted)| Pair::new(name, testbed.ca.issue(name, spec), admitted))
         .collect();
 
-    let chained = rig.ca.intermediate("middle");
+    let chained = testbed.ca.intermediate("middle");
     let unchained = chained.issue("unchained", good());
     let leaf = pem::Pem::new("CERTIFICATE", lab::certificates(&unchained.cert)[0].to_vec());
     lab::write(&unchained.cert, pem::encode(&leaf));
-    let stolen = Cert { key: rig.serving.key.clone(), ..rig.ca.issue("stolen", good()) };
-    trust_an_openssl_ca(rig);
+    let stolen = Cert { key: testbed.serving.key.clone(), ..testbed.ca.issue("stolen", good()) };
+    trust_an_openssl_ca(testbed);
     let by_openssl = |stem: &str, cn, extensions| {
-        openssl(rig, &format!("ecparam -genkey -noout -name prime256v1 -out {stem}.key"));
-        openssl_sign(rig, stem, cn, extensions)
+        openssl(testbed, &format!("ecparam -genkey -noout -name prime256v1 -out {stem}.key"));
+        openssl_sign(testbed, stem, cn, extensions)
     };
     let with_key = |stem: &str, algorithm: &str| {
-        openssl(rig, &format!("genpkey -algorithm {algorithm} -out {stem}.key"));
-        openssl_sign(rig, stem, CN, "extendedKeyUsage=clientAuth")
+        openssl(testbed, &format!("genpkey -algorithm {algorithm} -out {stem}.key"));
+        openssl_sign(testbed, stem, CN, "extendedKeyUsage=clientAuth")
     };
     let sha1 = by_openssl("sha1", CN, "");
     openssl(
-        rig,
+        testbed,
         "x509 -req -in sha1.csr -CA openssl-ca.crt -CAkey openssl-ca.key -sha1 -out sha1.crt",
     );
     let under = |name: &str, change: &dyn Fn(&mut CertificateParams)| {
-        rig.ca.intermediate_with(name, change).issue("peer", good())
+        testbed.ca.intermediate_with(name, change).issue("peer", good())
     };
     let confined_to = |network: &'static str| {
         move |params: &mut CertificateParams| {
@@ -291,20 +294,20 @@ fn certificate_pairs(rig: &Rig) -> Vec<Pair> {
     pairs
 }
 
-fn revocation_pairs(rig: &mut Rig) -> Vec<Pair> {
+fn revocation_pairs(testbed: &mut Testbed) -> Vec<Pair> {
     let good = || CertSpec::new(CN, &[CLIENT]);
     let numbered =
         |serial: &[u8]| good().with(|params| params.serial_number = Some(serial.to_vec().into()));
-    let revoked = rig.ca.issue("revoked", good());
-    let high_bit = rig.ca.issue("high-bit", numbered(&[0xff, 1]));
-    let under_revoked = rig.ca.intermediate("revoked-middle").issue("peer", good());
+    let revoked = testbed.ca.issue("revoked", good());
+    let high_bit = testbed.ca.issue("high-bit", numbered(&[0xff, 1]));
+    let under_revoked = testbed.ca.intermediate("revoked-middle").issue("peer", good());
     let chain = lab::certificates(&under_revoked.cert);
     let (_, middle) = x509_parser::parse_x509_certificate(&chain[1]).unwrap();
     let middle = Cert { serial: middle.raw_serial().to_vec().into(), ..under_revoked.clone() };
     // etcd compares serial numbers alone, whoever issued them.
     let namesake =
-        rig.ca.intermediate("unrelated").issue("peer", numbered(revoked.serial.as_ref()));
-    rig.etcd.set("peer-crl-file", rig.ca.revoke(&[&revoked, &high_bit, &middle]));
+        testbed.ca.intermediate("unrelated").issue("peer", numbered(revoked.serial.as_ref()));
+    testbed.etcd.set("peer-crl-file", testbed.ca.revoke(&[&revoked, &high_bit, &middle]));
     vec![
         Pair::new("revoked", revoked, false),
         Pair::new("revoked, with a padded serial", high_bit, false),

@@ -6,42 +6,45 @@ use std::thread;
 
 use serde_json::json;
 
-use crate::rig::{Rig, SECOND, TERMINATED, ask_version};
+use crate::testbed::{SECOND, TERMINATED, Testbed, ask_version};
 use lab::{Sourcepin, eventually};
 
 #[test]
 fn a_handshake_that_stops_halfway_times_out_and_never_reaches_etcd() {
     lab::run(|lab| {
-        let rig = Rig::started(lab);
-        let shim =
-            Sourcepin::start(&rig.node, &(rig.terminate_config() + "timeouts: {handshake: 1s}\n"));
-        let mut stalled = rig.client.connect(TERMINATED).unwrap();
-        stalled.write_all(&rig.tls(&rig.etcd.client).alpn(&["h2"]).hello(SECOND)).unwrap();
-        shim.record(json!({"client": stalled.local_addr().unwrap(), "outcome": "timed_out", "source": null}));
-        assert_eq!(rig.etcd.rejections(), [""; 0]);
+        let testbed = Testbed::started(lab);
+        let sourcepin = Sourcepin::start(
+            &testbed.node,
+            &(testbed.terminate_config() + "timeouts: {handshake: 1s}\n"),
+        );
+        let mut stalled = testbed.client.connect(TERMINATED).unwrap();
+        stalled.write_all(&testbed.tls(&testbed.etcd.client).alpn(&["h2"]).hello(SECOND)).unwrap();
+        sourcepin.record(json!({"client": stalled.local_addr().unwrap(), "outcome": "timed_out", "source": null}));
+        assert_eq!(testbed.etcd.rejections(), [""; 0]);
     });
 }
 
 #[test]
 fn at_the_limit_a_stalled_handshake_gives_way_and_established_streams_do_not_count() {
     lab::run(|lab| {
-        let rig = Rig::started(lab);
-        let config = rig
+        let testbed = Testbed::started(lab);
+        let config = testbed
             .terminate_config()
             .replace("    terminate:", "    max_handshakes: 3\n    terminate:");
-        let shim = Sourcepin::start(&rig.node, &(config + "timeouts: {handshake: 5m}\n"));
-        let tls = rig.tls(&rig.etcd.client);
-        let mut established: Vec<_> = (0..4).map(|_| rig.open(&tls, TERMINATED).unwrap()).collect();
+        let sourcepin = Sourcepin::start(&testbed.node, &(config + "timeouts: {handshake: 5m}\n"));
+        let tls = testbed.tls(&testbed.etcd.client);
+        let mut established: Vec<_> =
+            (0..4).map(|_| testbed.open(&tls, TERMINATED).unwrap()).collect();
         let stall = |_| {
-            let mut stream = rig.client.connect(TERMINATED).unwrap();
+            let mut stream = testbed.client.connect(TERMINATED).unwrap();
             stream.write_all(&tls.hello(SECOND)).unwrap();
             stream.read_exact(&mut [0]).unwrap();
             stream
         };
         let stalled: Vec<_> = (0..3).map(stall).collect();
 
-        assert!(rig.admits(&tls, TERMINATED));
-        let evicted = shim.record(json!({"outcome": "over_limit"}));
+        assert!(testbed.admits(&tls, TERMINATED));
+        let evicted = sourcepin.record(json!({"outcome": "over_limit"}));
         assert!(
             stalled.iter().any(|stream| evicted["client"] == json!(stream.local_addr().unwrap()))
         );
@@ -53,14 +56,15 @@ fn at_the_limit_a_stalled_handshake_gives_way_and_established_streams_do_not_cou
 fn an_established_stream_is_served_throughout_a_flood_of_handshakes() {
     const FLOOD: usize = 3000;
     lab::run(|lab| {
-        let rig = Rig::started(lab);
-        let _shim = rig.terminate();
-        let tls = rig.tls(&rig.etcd.client);
-        let mut established = rig.open(&tls, TERMINATED).unwrap();
+        let testbed = Testbed::started(lab);
+        let _sourcepin = testbed.terminate();
+        let tls = testbed.tls(&testbed.etcd.client);
+        let mut established = testbed.open(&tls, TERMINATED).unwrap();
         let hello = tls.hello(SECOND);
 
         // All connect first, so that the hellos land at once. Each costs sourcepin a key exchange and a signature.
-        let flood: Vec<_> = (0..FLOOD).map(|_| rig.client.connect(TERMINATED).unwrap()).collect();
+        let flood: Vec<_> =
+            (0..FLOOD).map(|_| testbed.client.connect(TERMINATED).unwrap()).collect();
         let (handled, exchanges_during) = (AtomicUsize::new(0), AtomicUsize::new(0));
         let over = AtomicBool::new(false);
         thread::scope(|scope| {
@@ -84,6 +88,6 @@ fn an_established_stream_is_served_throughout_a_flood_of_handshakes() {
 
         // A loop that worked the flood off first would leave room for one or two.
         assert!(exchanges_during.load(Relaxed) >= 5, "{exchanges_during:?}");
-        eventually("new clients get in again", || rig.admits(&tls, TERMINATED));
+        eventually("new clients get in again", || testbed.admits(&tls, TERMINATED));
     });
 }

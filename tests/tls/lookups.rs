@@ -5,39 +5,39 @@ use std::thread;
 
 use serde_json::json;
 
-use crate::rig::{CLIENT, PEERS, Rig, ask_version, move_peer_port};
+use crate::testbed::{CLIENT, PEERS, Testbed, ask_version, move_peer_port};
 use lab::{CertSpec, Sourcepin, Version, eventually};
 
 #[test]
 fn a_dns_server_that_never_answers_delays_only_the_connection_that_needs_it() {
     lab::run(|lab| {
-        let mut rig = Rig::new(lab, Version::V3_5);
-        move_peer_port(&mut rig.etcd).start_alone();
-        let mute = rig.node.enter(|| UdpSocket::bind("127.0.0.1:53")).unwrap();
+        let mut testbed = Testbed::new(lab, Version::V3_5);
+        move_peer_port(&mut testbed.etcd).start_alone();
+        let mute = testbed.node.enter(|| UdpSocket::bind("127.0.0.1:53")).unwrap();
         mute.set_nonblocking(true).unwrap();
         let queries = || std::iter::from_fn(|| mute.recv(&mut [0; 1500]).ok()).count();
-        let shim = Sourcepin::start(&rig.node, &rig.peers_config(""));
-        let by_address =
-            rig.tls(&rig.ca.issue("address", CertSpec::new("address", &["a.etcd.test", CLIENT])));
-        let mut established = rig.open(&by_address, PEERS).unwrap();
+        let sourcepin = Sourcepin::start(&testbed.node, &testbed.peers_config(""));
+        let by_address = testbed
+            .tls(&testbed.ca.issue("address", CertSpec::new("address", &["a.etcd.test", CLIENT])));
+        let mut established = testbed.open(&by_address, PEERS).unwrap();
 
         // On a busy machine the look-up or its cache entry can run out first, so this tries fresh names.
         eventually("others are served during a look-up, whose failure is remembered", || {
             let name = format!("peer{}.etcd.test", fastrand::u32(..));
-            let by_name = rig.tls(&rig.ca.issue("name", CertSpec::new("name", &[&name])));
+            let by_name = testbed.tls(&testbed.ca.issue("name", CertSpec::new("name", &[&name])));
             let served_meanwhile = thread::scope(|scope| {
-                let waiting = scope.spawn(|| rig.admits(&by_name, PEERS));
+                let waiting = scope.spawn(|| testbed.admits(&by_name, PEERS));
                 eventually("a query", || queries() > 0);
                 ask_version(&mut established).unwrap();
-                assert!(rig.admits(&by_address, PEERS));
+                assert!(testbed.admits(&by_address, PEERS));
                 let served_meanwhile = !waiting.is_finished();
                 assert!(!waiting.join().unwrap());
                 served_meanwhile
             });
             queries();
-            assert!(!rig.admits(&by_name, PEERS));
+            assert!(!testbed.admits(&by_name, PEERS));
             queries() == 0 && served_meanwhile
         });
-        shim.record(json!({"outcome": "denied"}));
+        sourcepin.record(json!({"outcome": "denied"}));
     });
 }

@@ -10,5 +10,5 @@ mod lookups;
 mod membership;
 mod nat;
 mod negotiation;
-mod rig;
 mod rotation;
+mod testbed;

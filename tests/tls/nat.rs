@@ -58,18 +58,19 @@ fn members_behind_nat_form_a_cluster_only_with_peers_listeners_and_a_fourth_join
             }
 
             let rejections = cluster.san_rejections().len();
-            let mut shims: Vec<_> = cluster.members[..3].iter_mut().map(stand_in_front).collect();
+            let mut sourcepins: Vec<_> =
+                cluster.members[..3].iter_mut().map(stand_in_front).collect();
             cluster.start_founders(..3);
             cluster.members[0].etcdctl("put formed yes").run();
 
             let fourth = cluster.join(3);
-            shims.push(stand_in_front(fourth));
+            sourcepins.push(stand_in_front(fourth));
             fourth.start();
             fourth.wait_healthy();
             assert_eq!(fourth.etcdctl("get formed --print-value-only").run(), "yes\n");
 
-            for (shim, member) in shims.iter().zip(MEMBERS) {
-                let record = shim.record(json!({"event": "open", "path": "peers"}));
+            for (sourcepin, member) in sourcepins.iter().zip(MEMBERS) {
+                let record = sourcepin.record(json!({"event": "open", "path": "peers"}));
                 assert_eq!(
                     [address(&record, "client"), address(&record, "source")],
                     [gateway_of(member), member]

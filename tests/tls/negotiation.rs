@@ -3,15 +3,15 @@
 use rustls::version::{TLS12, TLS13};
 use serde_json::json;
 
-use crate::rig::{
-    DIRECT, FIRST, OWN_PEER_PORT, PEERS, Rig, SECOND, TERMINATED, ask_version, move_peer_port,
+use crate::testbed::{
+    DIRECT, FIRST, OWN_PEER_PORT, PEERS, SECOND, TERMINATED, Testbed, ask_version, move_peer_port,
 };
 use lab::{Run, Sourcepin, TlsClient, Version};
 
-fn with_both_listeners(rig: &Rig) -> Sourcepin {
+fn with_both_listeners(testbed: &Testbed) -> Sourcepin {
     let peers =
         format!("  - {{name: peers, listen: {PEERS}, upstream: 127.0.0.1:12380, peers: {{}}}}\n");
-    Sourcepin::start(&rig.node, &(rig.terminate_config() + &peers))
+    Sourcepin::start(&testbed.node, &(testbed.terminate_config() + &peers))
 }
 
 #[test]
@@ -22,14 +22,18 @@ fn both_listeners_accept_the_tls_versions_that_etcd_does() {
         ("tls-max-version", "TLS1.2", [true, false]),
     ] {
         lab::run(|lab| {
-            let mut rig = Rig::new(lab, Version::V3_5);
-            move_peer_port(&mut rig.etcd).set(flag, bound).start_alone();
-            let _shim = with_both_listeners(&rig);
+            let mut testbed = Testbed::new(lab, Version::V3_5);
+            move_peer_port(&mut testbed.etcd).set(flag, bound).start_alone();
+            let _sourcepin = with_both_listeners(&testbed);
 
             for to in [DIRECT, TERMINATED, OWN_PEER_PORT, PEERS] {
                 let admits = |version| {
-                    rig.admits(
-                        &TlsClient::with_versions(&rig.ca.cert, Some(&rig.etcd.client), &[version]),
+                    testbed.admits(
+                        &TlsClient::with_versions(
+                            &testbed.ca.cert,
+                            Some(&testbed.etcd.client),
+                            &[version],
+                        ),
                         to,
                     )
                 };
@@ -42,20 +46,23 @@ fn both_listeners_accept_the_tls_versions_that_etcd_does() {
 #[test]
 fn an_explicit_bound_overrides_etcd_s_own() {
     lab::run(|lab| {
-        let mut rig = Rig::new(lab, Version::V3_5);
-        rig.etcd.set("tls-max-version", "TLS1.2").start_alone();
+        let mut testbed = Testbed::new(lab, Version::V3_5);
+        testbed.etcd.set("tls-max-version", "TLS1.2").start_alone();
         for (key, expected) in
             [("tls_max_version: TLS1.3", [true, true]), ("tls_min_version: TLS1.3", [false, true])]
         {
-            let config = rig.terminate_config().replace("etcd: {", &format!("etcd: {{{key}, "));
-            let shim = Sourcepin::start(&rig.node, &config);
+            let config = testbed.terminate_config().replace("etcd: {", &format!("etcd: {{{key}, "));
+            let sourcepin = Sourcepin::start(&testbed.node, &config);
             if !expected[0] {
-                shim.wait_output("so only 1.3 is accepted");
+                sourcepin.wait_output("so only 1.3 is accepted");
             }
             let admits = |version| {
-                let client =
-                    TlsClient::with_versions(&rig.ca.cert, Some(&rig.etcd.client), &[version]);
-                rig.admits(&client, TERMINATED)
+                let client = TlsClient::with_versions(
+                    &testbed.ca.cert,
+                    Some(&testbed.etcd.client),
+                    &[version],
+                );
+                testbed.admits(&client, TERMINATED)
             };
             assert_eq!([&TLS12, &TLS13].map(admits), expected, "{key}");
         }
@@ -65,45 +72,48 @@ fn an_explicit_bound_overrides_etcd_s_own() {
 #[test]
 fn a_typo_in_one_of_etcd_s_rules_does_not_lift_it() {
     lab::run(|lab| {
-        let mut rig = Rig::new(lab, Version::V3_5);
-        rig.etcd.set("tls-max-version", "TLS1.2").start_alone();
-        let shim = rig.terminate();
-        rig.etcd.set("tls-max-version", "TLSv1.2");
-        shim.wait_output("reload refused");
-        shim.wait_output("--tls-max-version; correct it there, or set `etcd.tls_max_version`");
-        let client = TlsClient::with_versions(&rig.ca.cert, Some(&rig.etcd.client), &[&TLS13]);
-        assert!(!rig.admits(&client, TERMINATED));
-        let refusal = shim.record(json!({"outcome": "handshake_failed"}))["detail"].to_string();
+        let mut testbed = Testbed::new(lab, Version::V3_5);
+        testbed.etcd.set("tls-max-version", "TLS1.2").start_alone();
+        let sourcepin = testbed.terminate();
+        testbed.etcd.set("tls-max-version", "TLSv1.2");
+        sourcepin.wait_output("reload refused");
+        sourcepin.wait_output("--tls-max-version; correct it there, or set `etcd.tls_max_version`");
+        let client =
+            TlsClient::with_versions(&testbed.ca.cert, Some(&testbed.etcd.client), &[&TLS13]);
+        assert!(!testbed.admits(&client, TERMINATED));
+        let refusal =
+            sourcepin.record(json!({"outcome": "handshake_failed"}))["detail"].to_string();
         assert!(refusal.contains("this listener takes TLS1.2"), "{refusal}");
 
         // The advice ends the refusal, and the warning with it.
-        let check = |config| Sourcepin::once(&rig.node, "check", config);
-        assert!(check(rig.terminate_config()).stderr.contains("refuses connections"));
-        let config = rig.terminate_config().replace("etcd: {", "etcd: {tls_max_version: TLS1.2, ");
+        let check = |config| Sourcepin::once(&testbed.node, "check", config);
+        assert!(check(testbed.terminate_config()).stderr.contains("refuses connections"));
+        let config =
+            testbed.terminate_config().replace("etcd: {", "etcd: {tls_max_version: TLS1.2, ");
         let checked = check(config);
         assert_eq!(checked.stderr, "");
         assert!(checked.stdout.contains("- TLS1.2\n") && !checked.stdout.contains("TLS1.3"));
-        shim.wait_output("reloaded");
+        sourcepin.wait_output("reloaded");
     });
 }
 
 #[test]
 fn both_listeners_refuse_a_cipher_suite_that_etcd_does() {
     lab::run(|lab| {
-        let mut rig = Rig::new(lab, Version::V3_5);
-        move_peer_port(&mut rig.etcd)
+        let mut testbed = Testbed::new(lab, Version::V3_5);
+        move_peer_port(&mut testbed.etcd)
             .set("cipher-suites", "TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256")
             .start_alone();
-        let _shim = with_both_listeners(&rig);
+        let _sourcepin = with_both_listeners(&testbed);
         for to in [DIRECT, TERMINATED, OWN_PEER_PORT, PEERS] {
             let negotiates = |suite| {
-                let mut openssl = rig.client.tool("openssl");
+                let mut openssl = testbed.client.tool("openssl");
                 openssl.args(["s_client", "-tls1_2", "-connect", to, "-cipher", suite]);
                 openssl
                     .arg("-cert")
-                    .arg(&rig.etcd.client.cert)
+                    .arg(&testbed.etcd.client.cert)
                     .arg("-key")
-                    .arg(&rig.etcd.client.key)
+                    .arg(&testbed.etcd.client.key)
                     .finish()
                     .success()
             };
@@ -116,13 +126,14 @@ fn both_listeners_refuse_a_cipher_suite_that_etcd_does() {
 #[test]
 fn an_etcd_that_stops_at_tls_1_2_is_still_reached() {
     lab::run(|lab| {
-        let mut rig = Rig::new(lab, Version::V3_5);
-        rig.etcd
+        let mut testbed = Testbed::new(lab, Version::V3_5);
+        testbed
+            .etcd
             .set("tls-max-version", "TLS1.2")
             .set("cipher-suites", "TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256")
             .start_alone();
-        let _shim = rig.terminate();
-        rig.open(&rig.tls(&rig.etcd.client), TERMINATED).unwrap();
+        let _sourcepin = testbed.terminate();
+        testbed.open(&testbed.tls(&testbed.etcd.client), TERMINATED).unwrap();
     });
 }
 
@@ -130,14 +141,14 @@ fn an_etcd_that_stops_at_tls_1_2_is_still_reached() {
 fn the_client_gets_the_protocol_that_etcd_would_have_chosen() {
     for version in Version::BOTH {
         lab::run(|lab| {
-            let mut rig = Rig::new(lab, version);
-            rig.etcd.start_alone();
-            let _shim = rig.terminate();
+            let mut testbed = Testbed::new(lab, version);
+            testbed.etcd.start_alone();
+            let _sourcepin = testbed.terminate();
             let negotiate = |offer: &[&str], to, server| {
-                let mut stream = rig
-                    .tls(&rig.etcd.client)
+                let mut stream = testbed
+                    .tls(&testbed.etcd.client)
                     .alpn(offer)
-                    .handshake(rig.client.connect(to).unwrap(), server)
+                    .handshake(testbed.client.connect(to).unwrap(), server)
                     .ok()?;
                 let chosen = stream
                     .conn
@@ -157,8 +168,9 @@ fn the_client_gets_the_protocol_that_etcd_would_have_chosen() {
                     [direct, terminated].map(|chosen| chosen.unwrap_or("http/1.1".to_owned()));
                 assert_eq!(terminated, direct, "{offer:?}");
             }
-            rig.etcd
-                .etcdctl_from(&rig.client, &format!("https://{TERMINATED}"), "put over grpc")
+            testbed
+                .etcd
+                .etcdctl_from(&testbed.client, &format!("https://{TERMINATED}"), "put over grpc")
                 .run();
         });
     }
@@ -167,15 +179,15 @@ fn the_client_gets_the_protocol_that_etcd_would_have_chosen() {
 #[test]
 fn neither_probes_nor_plain_text_nor_readiness_checks_add_to_etcd_s_log() {
     lab::run(|lab| {
-        let mut rig = Rig::new(lab, Version::V3_5);
-        move_peer_port(&mut rig.etcd).start_alone();
-        let shim = with_both_listeners(&rig);
+        let mut testbed = Testbed::new(lab, Version::V3_5);
+        move_peer_port(&mut testbed.etcd).start_alone();
+        let sourcepin = with_both_listeners(&testbed);
         for (name, to) in [("second-nic", TERMINATED), ("peers", PEERS)] {
-            drop(rig.client.connect(to).unwrap());
-            assert!(rig.client.get(to, "/version").is_err());
-            shim.wait_status(&format!("/readyz/{name}"), 200);
-            assert!(rig.admits(&rig.tls(&rig.etcd.client), to));
+            drop(testbed.client.connect(to).unwrap());
+            assert!(testbed.client.get(to, "/version").is_err());
+            sourcepin.wait_status(&format!("/readyz/{name}"), 200);
+            assert!(testbed.admits(&testbed.tls(&testbed.etcd.client), to));
         }
-        assert_eq!(rig.etcd.rejections(), [""; 0]);
+        assert_eq!(testbed.etcd.rejections(), [""; 0]);
     });
 }

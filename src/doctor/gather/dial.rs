@@ -47,7 +47,7 @@ pub(super) struct Dial<'a> {
 }
 
 #[derive(Debug, Clone)]
-pub(super) enum Outcome {
+pub(super) enum DialOutcome {
     /// With the member list, from a peer port.
     Answered(Vec<Member>),
     Unreachable(Obstacle),
@@ -71,7 +71,7 @@ pub(super) enum Outcome {
 
 impl Dialler<'_> {
     /// How it went, and the chain that was served.
-    pub(super) async fn dial(&self, dial: &Dial<'_>) -> (Outcome, Vec<Certificate>) {
+    pub(super) async fn dial(&self, dial: &Dial<'_>) -> (DialOutcome, Vec<Certificate>) {
         let served = Arc::new(OnceLock::new());
         let outcome = if dial.url.tls {
             self.over_tls(dial, &served).await
@@ -87,7 +87,7 @@ impl Dialler<'_> {
         &self,
         dial: &Dial<'_>,
         served: &Arc<OnceLock<Vec<Certificate>>>,
-    ) -> Result<Outcome, Outcome> {
+    ) -> Result<DialOutcome, DialOutcome> {
         let speaks_tls = async || {
             let deadline = dial.deadline.min(Instant::now() + TLS_GUESS_TIME);
             let _ = self.over_tls(&Dial { deadline, ..*dial }, served).await;
@@ -95,15 +95,15 @@ impl Dialler<'_> {
         };
         let expects_tls = self.credentials.identity(dial.side).is_some();
         if expects_tls && speaks_tls().await {
-            return Ok(Outcome::WrongScheme);
+            return Ok(DialOutcome::WrongScheme);
         }
         Ok(match ask(dial, connect(dial).await?).await {
-            Outcome::Dropped | Outcome::Stalled | Outcome::Failed(_)
+            DialOutcome::Dropped | DialOutcome::Stalled | DialOutcome::Failed(_)
                 if !expects_tls && speaks_tls().await =>
             {
-                Outcome::WrongScheme
+                DialOutcome::WrongScheme
             }
-            Outcome::Dropped => Outcome::Failed("closed without an answer".to_owned()),
+            DialOutcome::Dropped => DialOutcome::Failed("closed without an answer".to_owned()),
             outcome => outcome,
         })
     }
@@ -112,7 +112,7 @@ impl Dialler<'_> {
         &self,
         dial: &Dial<'_>,
         served: &Arc<OnceLock<Vec<Certificate>>>,
-    ) -> Result<Outcome, Outcome> {
+    ) -> Result<DialOutcome, DialOutcome> {
         let identity = self.credentials.identity(dial.side);
         let stream = connect(dial).await?;
         let lacks_identity = identity.is_none() && self.credentials.is_demanded(dial.side);
@@ -126,7 +126,7 @@ impl Dialler<'_> {
             Ok(())
         };
         let config =
-            tls::client(identity, keep).map_err(|error| Outcome::Failed(error.to_string()))?;
+            tls::client(identity, keep).map_err(|error| DialOutcome::Failed(error.to_string()))?;
         let name = match &dial.url.host {
             Host::Name(name) => ServerName::try_from(name.clone()).ok(),
             Host::Ip(_) => None,
@@ -136,25 +136,27 @@ impl Dialler<'_> {
         let outcome = match timeout_at(dial.deadline, handshake).await {
             Ok(Ok(stream)) => ask(dial, stream).await,
             Ok(Err(error)) => match error.get_ref().and_then(|cause| cause.downcast_ref()) {
-                Some(rustls::Error::InvalidMessage(_)) => Outcome::WrongScheme,
+                Some(rustls::Error::InvalidMessage(_)) => DialOutcome::WrongScheme,
                 Some(alert @ rustls::Error::AlertReceived(_)) => {
-                    Outcome::Refused(alert.to_string())
+                    DialOutcome::Refused(alert.to_string())
                 }
-                _ => Outcome::Failed(format!("the TLS handshake failed: {error}")),
+                _ => DialOutcome::Failed(format!("the TLS handshake failed: {error}")),
             },
-            Err(_) => Outcome::Failed("no answer to the TLS handshake".to_owned()),
+            Err(_) => DialOutcome::Failed("no answer to the TLS handshake".to_owned()),
         };
         Ok(match outcome {
-            _ if lacks_identity && seen.get().is_some() => Outcome::Anonymous,
-            Outcome::Refused(_) | Outcome::Dropped if identity.is_none() => Outcome::Anonymous,
+            _ if lacks_identity && seen.get().is_some() => DialOutcome::Anonymous,
+            DialOutcome::Refused(_) | DialOutcome::Dropped if identity.is_none() => {
+                DialOutcome::Anonymous
+            }
             outcome => outcome,
         })
     }
 }
 
-async fn connect(dial: &Dial<'_>) -> Result<TcpStream, Outcome> {
+async fn connect(dial: &Dial<'_>) -> Result<TcpStream, DialOutcome> {
     let Some(tunnel) = dial.via else { return connect_directly(dial).await };
-    let fault = |what: &str, status: Option<StatusCode>| Outcome::NoTunnel {
+    let fault = |what: &str, status: Option<StatusCode>| DialOutcome::NoTunnel {
         why: format!("the tunnel at {tunnel} {what}"),
         has_dialled: status == Some(StatusCode::BAD_GATEWAY),
     };
@@ -168,12 +170,12 @@ async fn connect(dial: &Dial<'_>) -> Result<TcpStream, Outcome> {
         }
         Ok(Err(_)) => Err(fault("hangs up", None)),
         // The tunnel waits longer for a silent server than `doctor` does.
-        Err(_) => Err(Outcome::Unreachable(Obstacle::TimedOut)),
+        Err(_) => Err(DialOutcome::Unreachable(Obstacle::TimedOut)),
     }
 }
 
 #[expect(clippy::disallowed_methods, reason = "the point is to dial as etcd does, unpinned")]
-async fn connect_directly(dial: &Dial<'_>) -> Result<TcpStream, Outcome> {
+async fn connect_directly(dial: &Dial<'_>) -> Result<TcpStream, DialOutcome> {
     let connecting = async {
         let socket = if dial.to.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         if let Some(source) = dial.bind {
@@ -185,19 +187,19 @@ async fn connect_directly(dial: &Dial<'_>) -> Result<TcpStream, Outcome> {
         .await
         .unwrap_or(Err(io::Error::from(ErrorKind::TimedOut)));
     dialled.map_err(|error| match error.kind() {
-        ErrorKind::ConnectionRefused => Outcome::Unreachable(Obstacle::Refused),
-        ErrorKind::TimedOut => Outcome::Unreachable(Obstacle::TimedOut),
+        ErrorKind::ConnectionRefused => DialOutcome::Unreachable(Obstacle::Refused),
+        ErrorKind::TimedOut => DialOutcome::Unreachable(Obstacle::TimedOut),
         // Prohibit and blackhole routes give the last two.
         ErrorKind::HostUnreachable
         | ErrorKind::NetworkUnreachable
         | ErrorKind::AddrNotAvailable
         | ErrorKind::PermissionDenied
-        | ErrorKind::InvalidInput => Outcome::Unreachable(Obstacle::NoRoute),
-        _ => Outcome::Failed(error.to_string()),
+        | ErrorKind::InvalidInput => DialOutcome::Unreachable(Obstacle::NoRoute),
+        _ => DialOutcome::Failed(error.to_string()),
     })
 }
 
-async fn ask(dial: &Dial<'_>, stream: impl AsyncRead + AsyncWrite + Unpin) -> Outcome {
+async fn ask(dial: &Dial<'_>, stream: impl AsyncRead + AsyncWrite + Unpin) -> DialOutcome {
     let request = async {
         match dial.side {
             Side::Peer => members::fetch(stream).await,
@@ -205,17 +207,19 @@ async fn ask(dial: &Dial<'_>, stream: impl AsyncRead + AsyncWrite + Unpin) -> Ou
         }
     };
     match timeout_at(dial.deadline, request).await {
-        Ok(Ok(members)) => Outcome::Answered(members.into_iter().map(Member::from).collect()),
-        Ok(Err(HttpError::Transport(why))) if why.contains("fatal alert") => Outcome::Refused(why),
+        Ok(Ok(members)) => DialOutcome::Answered(members.into_iter().map(Member::from).collect()),
+        Ok(Err(HttpError::Transport(why))) if why.contains("fatal alert") => {
+            DialOutcome::Refused(why)
+        }
         // A port for gRPC alone closes on HTTP/1.1, and only the peer port checks sources.
         Ok(Err(HttpError::Transport(_))) if dial.side == Side::Client && dial.url.tls => {
-            Outcome::Answered(Vec::new())
+            DialOutcome::Answered(Vec::new())
         }
-        Ok(Err(HttpError::Transport(_))) => Outcome::Dropped,
+        Ok(Err(HttpError::Transport(_))) => DialOutcome::Dropped,
         Ok(Err(HttpError::Status(status))) if !dial.url.tls && status == 400 => {
-            Outcome::Failed(format!("HTTP {status}"))
+            DialOutcome::Failed(format!("HTTP {status}"))
         }
-        Ok(Err(_)) => Outcome::Answered(Vec::new()),
-        Err(_) => Outcome::Stalled,
+        Ok(Err(_)) => DialOutcome::Answered(Vec::new()),
+        Err(_) => DialOutcome::Stalled,
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::time::{Instant, timeout_at};
 
-use super::dial::{Dial, Dialler, Outcome};
+use super::dial::{Dial, DialOutcome, Dialler};
 use crate::doctor::facts::{DialResult, Link, Member, Node, is_wildcard, own_peer_urls};
 use crate::doctor::symptom::{Flaw, Obstacle, Side};
 use crate::etcd::{Url, san};
@@ -31,7 +31,7 @@ pub(super) struct Dials {
 
 pub(super) struct Attempt {
     pub(super) link: Link,
-    pub(super) outcome: Outcome,
+    pub(super) outcome: DialOutcome,
     pub(super) served: Vec<Certificate>,
     /// What etcd's SAN rule makes of the source, as far as this node can tell.
     pub(super) acceptable: Option<bool>,
@@ -124,13 +124,13 @@ impl Rounds<'_> {
     }
 
     /// A list is not believed from a server that the CA does not vouch for.
-    fn believed(&self, outcome: &Outcome, served: &[Certificate]) -> Option<Vec<Member>> {
+    fn believed(&self, outcome: &DialOutcome, served: &[Certificate]) -> Option<Vec<Member>> {
         let credentials = self.dialler.credentials;
         let flaws = credentials.flaws_of_served(served, Side::Peer);
         let is_trusted =
             credentials.is_own(served) || flaws.iter().all(|(flaw, _)| *flaw != Flaw::Untrusted);
         match outcome {
-            Outcome::Answered(members) if !members.is_empty() && is_trusted => {
+            DialOutcome::Answered(members) if !members.is_empty() && is_trusted => {
                 Some(members.iter().take(MAX_LINKS).cloned().collect())
             }
             _ => None,
@@ -141,7 +141,7 @@ impl Rounds<'_> {
     async fn ask_from_own_address(&self, attempts: &[Attempt], deadline: Instant) -> Vec<Member> {
         let ask = async {
             let Link { url, address, source, .. } =
-                &attempts.iter().find(|it| matches!(it.outcome, Outcome::Dropped))?.link;
+                &attempts.iter().find(|it| matches!(it.outcome, DialOutcome::Dropped))?.link;
             let to = SocketAddr::new((*address)?, url.port);
             let own = self.own_address(to.ip()).await.filter(|own| Some(*own) != *source)?;
             let dial = Dial { url, side: Side::Peer, to, bind: Some(own), via: None, deadline };
@@ -161,7 +161,7 @@ impl Rounds<'_> {
     ) -> Option<(u64, Url)> {
         let [stored] = &member.peer_urls[..] else { return None };
         let tried = attempts.iter().find(|it| !it.link.own && it.link.url == *stored)?;
-        if !matches!(tried.outcome, Outcome::Unreachable(_) | Outcome::WrongScheme) {
+        if !matches!(tried.outcome, DialOutcome::Unreachable(_) | DialOutcome::WrongScheme) {
             return None;
         }
         let client = member.client_urls.iter().find(|url| !url.host.is_loopback())?;
@@ -211,7 +211,7 @@ impl Rounds<'_> {
             verdict: String::new(),
         };
         let Some(to) = address.map(|address| SocketAddr::new(address, url.port)) else {
-            let outcome = Outcome::Unreachable(Obstacle::NoSuchName);
+            let outcome = DialOutcome::Unreachable(Obstacle::NoSuchName);
             return Attempt { link, outcome, served: vec![], acceptable: None, tunnel_fault: None };
         };
         let tunnel = self.node.tunnel_for(url);
@@ -232,9 +232,10 @@ impl Rounds<'_> {
             let dial = Dial { url, side, to, bind, via, deadline };
             match self.dialler.dial(&dial).await {
                 // A direct dial tells a dead peer from a faulty tunnel, and finds the other faults.
-                (Outcome::NoTunnel { why, has_dialled }, _) => {
+                (DialOutcome::NoTunnel { why, has_dialled }, _) => {
                     let direct = self.dialler.dial(&Dial { via: None, ..dial }).await;
-                    let is_peers_fault = has_dialled && matches!(direct.0, Outcome::Unreachable(_));
+                    let is_peers_fault =
+                        has_dialled && matches!(direct.0, DialOutcome::Unreachable(_));
                     (direct, via.zip(Some(why)).filter(|_| !is_peers_fault))
                 }
                 answer => (answer, None),
@@ -242,8 +243,8 @@ impl Rounds<'_> {
         };
         let (((outcome, served), tunnel_fault), acceptable) = tokio::join!(dialling, ruling);
         link.answered = match outcome {
-            Outcome::Answered(_) => Some(true),
-            Outcome::Dropped | Outcome::Refused(_) => Some(false),
+            DialOutcome::Answered(_) => Some(true),
+            DialOutcome::Dropped | DialOutcome::Refused(_) => Some(false),
             _ => None,
         };
         Attempt { link, outcome, served, acceptable, tunnel_fault }

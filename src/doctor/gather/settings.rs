@@ -24,14 +24,17 @@ pub(crate) enum RequestError {
     Settings(#[from] SettingsError),
 }
 
-pub(super) struct Found {
+pub(super) struct FoundSettings {
     pub(super) config: Option<Config>,
     pub(super) api_server: Launch,
     /// The node shows no sign of an etcd, as before a join.
     pub(super) has_no_etcd: bool,
 }
 
-pub(super) fn read(request: &Request, collector: &mut Collector) -> Result<Found, RequestError> {
+pub(super) fn read(
+    request: &Request,
+    collector: &mut Collector,
+) -> Result<FoundSettings, RequestError> {
     let config = config(request, collector)?;
     let has_no_etcd = etcd_settings(request, config.as_ref(), collector)?;
     let etcd = &collector.node.etcd;
@@ -55,7 +58,7 @@ pub(super) fn read(request: &Request, collector: &mut Collector) -> Result<Found
     find_vips(request, config.as_ref(), beside_etcd.as_deref(), collector);
     collector.node.given_endpoints = request.endpoints.clone();
     let api_server = api_server(beside_etcd, collector);
-    Ok(Found { config, api_server, has_no_etcd })
+    Ok(FoundSettings { config, api_server, has_no_etcd })
 }
 
 /// The config that the request names, or else the installed one.

@@ -2,13 +2,13 @@
 
 use super::certificates::Credentials;
 use super::collector::Collector;
-use super::dial::Outcome;
+use super::dial::DialOutcome;
 use super::links::{Attempt, Dials};
 use crate::doctor::facts::{DialResult, Node, own_peer_urls};
 use crate::doctor::symptom::{Flaw, Holder, Obstacle, Party, Side, Symptom};
 
 /// Something wrong on a link.
-struct Problem {
+struct LinkProblem {
     /// `None` where the node's own files show it already, or a rule predicts it.
     symptom: Option<Symptom>,
     words: String,
@@ -40,18 +40,20 @@ pub(super) fn record(credentials: &Credentials, dials: Dials, collector: &mut Co
 
 fn record_link(credentials: &Credentials, attempt: Attempt, collector: &mut Collector) {
     let node = &collector.node;
-    let mut problems: Vec<Problem> = source_problem(node, &attempt).into_iter().collect();
+    let mut problems: Vec<LinkProblem> = source_problem(node, &attempt).into_iter().collect();
     problems.extend(outcome_problem(node, &attempt, problems.is_empty()));
     problems.extend(served_problems(credentials, node, &attempt));
     let Attempt { mut link, outcome, acceptable, tunnel_fault, .. } = attempt;
     problems.extend(tunnel_fault.map(|(at, why)| {
         let tunnel = Party { host: Some(at.ip().into()), port: Some(at.port()), side: None };
-        Problem::new(Symptom::Proxied(tunnel), why, DialResult::Unreachable)
+        LinkProblem::new(Symptom::Proxied(tunnel), why, DialResult::Unreachable)
     }));
     let (result, verdict) = match outcome {
-        Outcome::Answered(_) if link.pinned && !link.own => (DialResult::Accepted, "ok, pinned"),
-        Outcome::Answered(_) => (DialResult::Accepted, "ok"),
-        Outcome::Anonymous => {
+        DialOutcome::Answered(_) if link.pinned && !link.own => {
+            (DialResult::Accepted, "ok, pinned")
+        }
+        DialOutcome::Answered(_) => (DialResult::Accepted, "ok"),
+        DialOutcome::Anonymous => {
             (DialResult::Unknown, "reachable; acceptance not tried without a key")
         }
         _ => (DialResult::Unknown, "reachable; etcd does not dial itself"),
@@ -62,7 +64,7 @@ fn record_link(credentials: &Credentials, attempt: Attempt, collector: &mut Coll
     let words: Vec<&str> = problems.iter().map(|problem| problem.words.as_str()).collect();
     link.verdict = if words.is_empty() { verdict.to_owned() } else { words.join("; ") };
     let from = link.source.map(|source| format!(" from {source}")).unwrap_or_default();
-    for Problem { symptom, words, .. } in problems {
+    for LinkProblem { symptom, words, .. } in problems {
         if let Some(symptom) = symptom {
             collector.observe(symptom, format!("{}{from}: {words}", link.url));
         }
@@ -73,7 +75,7 @@ fn record_link(credentials: &Credentials, attempt: Attempt, collector: &mut Coll
     collector.node.links.push(link);
 }
 
-impl Problem {
+impl LinkProblem {
     fn new(symptom: Symptom, words: impl Into<String>, result: DialResult) -> Self {
         Self { symptom: Some(symptom), words: words.into(), result: Some(result) }
     }
@@ -82,7 +84,7 @@ impl Problem {
 /// For a source that is no IP SAN, etcd looks up the certificate's names before it answers.
 fn awaits_dns(node: &Node, Attempt { link, outcome, .. }: &Attempt) -> bool {
     let sans = node.dial_certificate.as_ref().map(|it| &it.sans);
-    matches!(outcome, Outcome::Stalled)
+    matches!(outcome, DialOutcome::Stalled)
         && link.side == Side::Peer
         && link.url.tls
         && sans
@@ -90,14 +92,14 @@ fn awaits_dns(node: &Node, Attempt { link, outcome, .. }: &Attempt) -> bool {
             .is_some_and(|(it, from)| !it.dns.is_empty() && !it.ips.contains(&from))
 }
 
-fn source_problem(node: &Node, attempt: &Attempt) -> Option<Problem> {
+fn source_problem(node: &Node, attempt: &Attempt) -> Option<LinkProblem> {
     let (link, awaits_dns) = (&attempt.link, awaits_dns(node, attempt));
     if attempt.acceptable.unwrap_or(!awaits_dns || link.own) {
         return None;
     }
     let Some(certificate) = &node.dial_certificate else {
         let words = "would be refused: source is not the advertised address".to_owned();
-        return Some(Problem { symptom: None, words, result: Some(DialResult::Refused) });
+        return Some(LinkProblem { symptom: None, words, result: Some(DialResult::Refused) });
     };
     // Behind 1:1 NAT, the source here is not the one that peers see.
     let is_behind_nat = node.certified.is_empty()
@@ -107,51 +109,60 @@ fn source_problem(node: &Node, attempt: &Attempt) -> Option<Problem> {
         return None;
     }
     let (lead, result) = match attempt.outcome {
-        Outcome::Dropped => ("refused:", DialResult::Refused),
-        Outcome::Answered(_) => ("accepted, despite", DialResult::Accepted),
+        DialOutcome::Dropped => ("refused:", DialResult::Refused),
+        DialOutcome::Answered(_) => ("accepted, despite", DialResult::Accepted),
         _ if awaits_dns => ("held up by a DNS look-up:", DialResult::Refused),
         _ => ("would be refused:", DialResult::Refused),
     };
     let sans = certificate.sans.clone();
     let symptom = Symptom::SourceRefused { source: link.source, sans, ips_known: true };
-    Some(Problem::new(symptom, format!("{lead} source not in this node's certificate"), result))
+    Some(LinkProblem::new(symptom, format!("{lead} source not in this node's certificate"), result))
 }
 
-fn outcome_problem(node: &Node, attempt: &Attempt, source_is_right: bool) -> Option<Problem> {
+fn outcome_problem(node: &Node, attempt: &Attempt, source_is_right: bool) -> Option<LinkProblem> {
     let link = &attempt.link;
     let server = Party::at(&link.url, link.side);
     let is_unexplained = source_is_right && !link.own;
     let unreachable = |obstacle, words: &str| {
-        Problem::new(Symptom::Unreachable(server.clone(), obstacle), words, DialResult::Unreachable)
+        LinkProblem::new(
+            Symptom::Unreachable(server.clone(), obstacle),
+            words,
+            DialResult::Unreachable,
+        )
     };
     Some(match &attempt.outcome {
-        Outcome::Unreachable(obstacle) => unreachable(*obstacle, &obstacle.to_string()),
-        Outcome::Failed(why) | Outcome::NoTunnel { why, .. } => unreachable(Obstacle::Mute, why),
-        Outcome::Stalled if is_unexplained || !awaits_dns(node, attempt) => {
+        DialOutcome::Unreachable(obstacle) => unreachable(*obstacle, &obstacle.to_string()),
+        DialOutcome::Failed(why) | DialOutcome::NoTunnel { why, .. } => {
+            unreachable(Obstacle::Mute, why)
+        }
+        DialOutcome::Stalled if is_unexplained || !awaits_dns(node, attempt) => {
             unreachable(Obstacle::Mute, "connected, and then no answer")
         }
-        Outcome::WrongScheme => {
+        DialOutcome::WrongScheme => {
             let words = if link.url.tls { "does not speak TLS" } else { "speaks TLS" };
             let symptom = Symptom::WrongScheme { server, serves_tls: !link.url.tls };
-            Problem::new(symptom, words, DialResult::Refused)
+            LinkProblem::new(symptom, words, DialResult::Refused)
         }
-        Outcome::Dropped if is_unexplained => Problem::new(
+        DialOutcome::Dropped if is_unexplained => LinkProblem::new(
             Symptom::Dropped(server),
             "refused after the handshake",
             DialResult::Refused,
         ),
-        Outcome::Refused(alert) => {
+        DialOutcome::Refused(alert) => {
             let symptom = Symptom::Disliked(Holder::Caller(server));
-            Problem::new(symptom, refusal(alert), DialResult::Refused)
+            LinkProblem::new(symptom, refusal(alert), DialResult::Refused)
         }
-        Outcome::Answered(_) | Outcome::Anonymous | Outcome::Dropped | Outcome::Stalled => {
+        DialOutcome::Answered(_)
+        | DialOutcome::Anonymous
+        | DialOutcome::Dropped
+        | DialOutcome::Stalled => {
             return None;
         }
     })
 }
 
 /// What etcd or its clients would hold against the certificate that was served.
-fn served_problems(credentials: &Credentials, node: &Node, attempt: &Attempt) -> Vec<Problem> {
+fn served_problems(credentials: &Credentials, node: &Node, attempt: &Attempt) -> Vec<LinkProblem> {
     let Attempt { link, served, .. } = attempt;
     let (url, server) = (&link.url, Party::at(&link.url, link.side));
     let is_verified = match link.side {
@@ -164,7 +175,7 @@ fn served_problems(credentials: &Credentials, node: &Node, attempt: &Attempt) ->
     let uncovered = uncovered.map(|leaf| {
         let (server, wanted, sans) = (server.clone(), url.host.clone(), (*leaf.sans).clone());
         let words = format!("its certificate lacks {wanted}");
-        Problem::new(
+        LinkProblem::new(
             Symptom::NotCovered { server, wanted, sans },
             words,
             DialResult::BadCertificate,
@@ -175,7 +186,7 @@ fn served_problems(credentials: &Credentials, node: &Node, attempt: &Attempt) ->
         let symptom = Some(symptom).filter(|_| !credentials.is_own(served));
         let detail = symptom.as_ref().map(|_| format!(" ({detail})")).unwrap_or_default();
         let words = format!("its certificate {}{detail}", describe(flaw));
-        Problem {
+        LinkProblem {
             symptom,
             words,
             result: (flaw != Flaw::Expiring).then_some(DialResult::BadCertificate),

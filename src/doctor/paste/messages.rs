@@ -3,7 +3,7 @@
 use super::command::Commands;
 use super::cues::{Cue, Cues};
 use super::members::Members;
-use super::tally::{Origin, Tally};
+use super::tally::{SymptomOrigin, SymptomTally};
 use super::unread::Unread;
 use super::{errors, evidence, scan};
 use crate::doctor::facts::Pasted;
@@ -21,7 +21,7 @@ pub(super) struct Messages {
     /// How many lines of this file were not blank.
     lines_seen: u64,
     commands: Commands,
-    tally: Tally,
+    tally: SymptomTally,
     unread: Unread,
     client: Option<Client>,
 }
@@ -117,22 +117,22 @@ impl Messages {
         true
     }
 
-    fn origin(&self, message: &str, cues: Cues, symptom: &Symptom) -> Origin {
+    fn origin(&self, message: &str, cues: Cues, symptom: &Symptom) -> SymptomOrigin {
         let is_logged = scan::clock(message.as_bytes()).is_some() || message.contains("{\"");
         let is_printed = cues.has_any(&[Cue::EtcdLog, Cue::ClientCall, Cue::Grpc, Cue::Fatal])
             || errors::is_bare(message);
         // A post's first line is most often its title.
         let may_be_prose = !is_logged && (!is_printed || self.lines_seen == 1);
         if (is_title(message) && !is_logged) || (may_be_prose && symptom.is_vague()) {
-            Origin::Prose
+            SymptomOrigin::Prose
         } else if evidence::has_cut_mark(message)
             || is_open_json(message)
             || (cues.has(Cue::Rejected) && !message.contains([')', '}']))
             || (cues.has(Cue::NoNameMatches) && !cues.has(Cue::Rejected))
         {
-            Origin::CutLine
+            SymptomOrigin::CutLine
         } else {
-            Origin::WholeLine
+            SymptomOrigin::WholeLine
         }
     }
 }

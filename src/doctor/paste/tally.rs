@@ -26,7 +26,7 @@ static REJECTED: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new("rejec
 
 /// Where a symptom was read, the most reliable first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Origin {
+pub(super) enum SymptomOrigin {
     WholeLine,
     CutLine,
     /// A title, or a sentence that quotes a few words of an error.
@@ -34,8 +34,8 @@ pub(super) enum Origin {
 }
 
 #[derive(Default)]
-pub(super) struct Tally {
-    events: Vec<(Event, Origin)>,
+pub(super) struct SymptomTally {
+    events: Vec<(Event, SymptomOrigin)>,
     indices: HashMap<Symptom, usize>,
     kinds: HashMap<Discriminant<Symptom>, usize>,
     left_out: u64,
@@ -51,7 +51,7 @@ struct Peer {
     came_back: bool,
 }
 
-impl Tally {
+impl SymptomTally {
     /// Counts the line if it repeats a rejection.
     pub(super) fn count_repeat(&mut self, raw: &[u8]) -> bool {
         if self.remembered.is_empty() || !self.make_key(raw) {
@@ -66,7 +66,7 @@ impl Tally {
     pub(super) fn add(
         &mut self,
         symptom: Symptom,
-        origin: Origin,
+        origin: SymptomOrigin,
         message: &str,
         cues: Cues,
         raw: Option<&[u8]>,
@@ -79,7 +79,7 @@ impl Tally {
         {
             peer.events.push(index);
         }
-        let is_whole_rejection = cues.has(Cue::Rejected) && origin == Origin::WholeLine;
+        let is_whole_rejection = cues.has(Cue::Rejected) && origin == SymptomOrigin::WholeLine;
         if raw.is_some_and(|raw| is_whole_rejection && self.make_key(raw)) {
             if self.remembered.len() == MAX_REMEMBERED {
                 self.remembered.clear();
@@ -122,13 +122,15 @@ impl Tally {
         self.events.sort_by_key(|(event, origin)| (*origin, event.symptom.is_vague()));
         settle_dates(&mut self.events);
         let is_fault = |event: &Event| !matches!(event.symptom, Symptom::HungUp(_));
-        let has_logged_fault =
-            self.events.iter().any(|(event, origin)| *origin != Origin::Prose && is_fault(event));
+        let has_logged_fault = self
+            .events
+            .iter()
+            .any(|(event, origin)| *origin != SymptomOrigin::Prose && is_fault(event));
         for (event, origin) in self.events {
             let mut kept = pasted.events.iter_mut();
             if let Some(better) = kept.find(|better| says_no_more(&event, origin, better)) {
-                better.count += if origin == Origin::Prose { 0 } else { event.count };
-            } else if origin == Origin::Prose && has_logged_fault {
+                better.count += if origin == SymptomOrigin::Prose { 0 } else { event.count };
+            } else if origin == SymptomOrigin::Prose && has_logged_fault {
                 let line = Escaped(&event.evidence);
                 pasted.notes.push(format!("Left out, because no log line shows it: {line}"));
             } else {
@@ -170,11 +172,16 @@ impl Tally {
         true
     }
 
-    fn index_of(&mut self, symptom: Symptom, origin: Origin, message: &str) -> Option<usize> {
+    fn index_of(
+        &mut self,
+        symptom: Symptom,
+        origin: SymptomOrigin,
+        message: &str,
+    ) -> Option<usize> {
         if let Some(&index) = self.indices.get(&symptom) {
             let (event, best) = &mut self.events[index];
             if origin < *best {
-                event.count = if *best == Origin::Prose { 0 } else { event.count };
+                event.count = if *best == SymptomOrigin::Prose { 0 } else { event.count };
                 (event.evidence, *best) = (evidence::excerpt(message), origin);
             }
             return Some(index);
@@ -216,7 +223,7 @@ impl Tally {
 }
 
 /// Where one line says on which side of its dates a certificate is, that holds for those that do not.
-fn settle_dates(events: &mut [(Event, Origin)]) {
+fn settle_dates(events: &mut [(Event, SymptomOrigin)]) {
     let known = events.iter().find_map(|(event, _)| match event.symptom {
         Symptom::Flawed { flaw: flaw @ (Flaw::Expired | Flaw::NotYetValid), .. } => Some(flaw),
         _ => None,
@@ -229,7 +236,7 @@ fn settle_dates(events: &mut [(Event, Origin)]) {
 }
 
 /// Whether `event` is a poorer sighting of the fault in `better`.
-fn says_no_more(event: &Event, origin: Origin, better: &Event) -> bool {
+fn says_no_more(event: &Event, origin: SymptomOrigin, better: &Event) -> bool {
     let (symptom, known) = (&event.symptom, &better.symptom);
     let is_same_kind = match (symptom, known) {
         (Symptom::Flawed { flaw, .. }, Symptom::Flawed { flaw: other, .. }) => flaw == other,
@@ -243,6 +250,6 @@ fn says_no_more(event: &Event, origin: Origin, better: &Event) -> bool {
         (Some(host), Some(other)) => other.to_string().starts_with(&host.to_string()),
         (host, _) => host.is_none(),
     };
-    let is_poorer = origin != Origin::WholeLine || (symptom.is_vague() && !known.is_vague());
+    let is_poorer = origin != SymptomOrigin::WholeLine || (symptom.is_vague() && !known.is_vague());
     is_same_kind && is_poorer && is_same_host
 }

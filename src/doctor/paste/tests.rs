@@ -30,13 +30,14 @@ fn rejection(source: IpAddr, port: u16, sans: &Sans, json: bool) -> String {
     let go_list = |items: &[String]| format!("{items:?}").replace(", ", " ");
     let (go_ips, go_names) = (go_list(&ips), go_list(&sans.dns));
     let error = format!("tls: \"{source}\" does not match any of DNSNames {go_names}");
-    match json {
-        true => format!(
+    if json {
+        format!(
             r#"{{"ts":"2024-03-01T10:00:00.1Z","msg":"rejected connection","remote-addr":{from:?},"ip-addresses":{ips:?},"error":{error:?}}}"#
-        ),
-        false => format!(
+        )
+    } else {
+        format!(
             r#"2024-03-01 10:00:00.1 I | embed: rejected connection from {from:?} (error {error:?}, ServerName "", IPAddresses {go_ips}, DNSNames {go_names})"#
-        ),
+        )
     }
 }
 

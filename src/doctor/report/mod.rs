@@ -4,7 +4,7 @@ mod model;
 mod overview;
 mod text;
 
-use self::model::{Coverage, LinkRow, ReportedFinding};
+use self::model::{Completeness, LinkRow, ReportedFinding};
 pub(crate) use self::model::{Report, Unreached};
 use super::facts::{Facts, Node, Pasted, Place};
 use super::finding::Finding;
@@ -54,7 +54,7 @@ pub(crate) fn diagnose(nodes: Vec<Node>, text: Pasted) -> Report {
         notes: notes.iter().map(|note| escape(note)).collect(),
         unreached: Vec::new(),
         unread_errors: in_logs.fold(facts.text.unread_errors, u64::saturating_add),
-        coverage: coverage(&facts, &gathered, is_unrecognised),
+        completeness: completeness(&facts, &gathered, is_unrecognised),
     }
 }
 
@@ -62,22 +62,22 @@ fn escape(text: &str) -> String {
     Escaped(text).to_string()
 }
 
-fn coverage(facts: &Facts, gathered: &[&Node], is_unrecognised: bool) -> Coverage {
+fn completeness(facts: &Facts, gathered: &[&Node], is_unrecognised: bool) -> Completeness {
     let lacks_facts = |member| !facts.node_of(member).is_some_and(Node::is_gathered);
     if is_unrecognised {
-        Coverage::Nothing
+        Completeness::Nothing
     } else if gathered.is_empty() {
-        if facts.text.has_etcd_log { Coverage::Whole } else { Coverage::Partial }
+        if facts.text.has_etcd_log { Completeness::Whole } else { Completeness::Partial }
     } else if gathered.iter().all(|node| node.joining.is_some()) {
-        Coverage::BeforeJoin
+        Completeness::BeforeJoin
     } else if facts.etcds().next().is_none() {
-        Coverage::Nothing
+        Completeness::Nothing
     } else if gathered.iter().any(|node| !node.notes.is_empty())
         || (gathered.len() > 1 && facts.members.iter().any(lacks_facts))
     {
-        Coverage::Partial
+        Completeness::Partial
     } else {
-        Coverage::Whole
+        Completeness::Whole
     }
 }
 

@@ -24,12 +24,12 @@ pub(crate) struct Report {
     /// Lines that looked like errors and were not understood.
     pub(super) unread_errors: u64,
     #[serde(skip)]
-    pub(super) coverage: Coverage,
+    pub(super) completeness: Completeness,
 }
 
 /// How much a report with no findings rules out.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Coverage {
+pub(super) enum Completeness {
     Whole,
     Partial,
     BeforeJoin,

@@ -6,7 +6,7 @@ use anstyle::{AnsiColor, Style};
 use textwrap::core::Word;
 use textwrap::{Options, WordSeparator, WordSplitter};
 
-use super::model::{Coverage, DialMatrix, LinkRow, NodeRow, Report, ReportedFinding};
+use super::model::{Completeness, DialMatrix, LinkRow, NodeRow, Report, ReportedFinding};
 use crate::doctor::facts::DialResult;
 use crate::doctor::finding::Severity;
 
@@ -73,13 +73,13 @@ impl Report {
         if !sentences.is_empty() {
             return (sentences.join(" "), PLAIN);
         }
-        let (sentence, style) = match self.coverage {
-            Coverage::Whole => ("No address or certificate fault found.", GREEN),
-            Coverage::Partial => {
+        let (sentence, style) = match self.completeness {
+            Completeness::Whole => ("No address or certificate fault found.", GREEN),
+            Completeness::Partial => {
                 ("No address or certificate fault found in what could be checked.", PLAIN)
             }
-            Coverage::BeforeJoin => ("No address fault is predicted for a join.", PLAIN),
-            Coverage::Nothing => ("Nothing could be checked.", PLAIN),
+            Completeness::BeforeJoin => ("No address fault is predicted for a join.", PLAIN),
+            Completeness::Nothing => ("Nothing could be checked.", PLAIN),
         };
         (sentence.to_owned(), style)
     }

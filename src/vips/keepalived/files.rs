@@ -7,21 +7,21 @@ use super::expand::{Expander, include_pattern};
 use super::instances::Instances;
 use crate::files::Files;
 use crate::text;
-use crate::vips::vip::Found;
+use crate::vips::vip::FoundVips;
 
 /// These stop files that include each other.
 const MAX_DEPTH: usize = 16;
 const MAX_INCLUDES: usize = 256;
 
 /// `id` is keepalived's `--config-id`, by default the host's name up to its first dot.
-pub(crate) fn read(path: &Path, id: &str, files: &mut Files, found: &mut Found) {
+pub(crate) fn read(path: &Path, id: &str, files: &mut Files, found: &mut FoundVips) {
     let (expander, instances) = (Expander::for_id(id), Instances::default());
     let mut reader = ConfigReader { files, expander, instances, includes_left: MAX_INCLUDES };
     reader.read_file(path, 0);
     if reader.expander.was_cut_short {
         found.warn_of(path, "its definitions, loops or includes go on too long to be read whole");
     }
-    let Found { vips, warnings } = reader.instances.finish();
+    let FoundVips { vips, warnings } = reader.instances.finish();
     vips.into_iter().for_each(|vip| found.add(vip));
     warnings.into_iter().for_each(|warning| found.warn(warning));
 }

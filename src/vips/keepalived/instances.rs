@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::vips::vip::{Found, Vip, parse_net};
+use crate::vips::vip::{FoundVips, Vip, parse_net};
 
 /// Stands for the device that `use_vmac` makes.
 const VMAC_DEVICE: &str = "vrrp.N";
@@ -11,7 +11,7 @@ const OPTIONS_WITH_A_VALUE: [&str; 8] =
 
 #[derive(Default)]
 pub(super) struct Instances {
-    pub(super) found: Found,
+    pub(super) found: FoundVips,
     /// Where the current instance's VIPs start.
     instance_start: usize,
     interface: Option<String>,
@@ -45,7 +45,7 @@ impl Instances {
         Ok(())
     }
 
-    pub(super) fn finish(mut self) -> Found {
+    pub(super) fn finish(mut self) -> FoundVips {
         self.end_instance();
         self.found
     }

@@ -13,7 +13,7 @@ pub const NODE: &str = "192.168.9.150";
 pub const NODE_V6: &str = "fd00::150";
 pub const CLIENT: &str = "192.168.9.10";
 pub const CLIENT_V6: &str = "fd00::10";
-/// Where clients find the listener that [`Rig::start`] makes.
+/// Where clients find the listener that [`Testbed::start`] makes.
 pub const LISTENER: &str = "192.168.9.150:12379";
 pub const LISTENER_ON_VIP: &str = "192.168.9.153:12379";
 
@@ -62,13 +62,13 @@ impl Hosts {
     }
 }
 
-pub struct Rig {
+pub struct Testbed {
     pub hosts: Hosts,
     pub upstream: Upstream,
     pub sourcepin: Sourcepin,
 }
 
-impl Rig {
+impl Testbed {
     /// See [`Hosts::listen`].
     pub fn start(lab: &Lab, options: &str, rest: &str) -> Self {
         let hosts = Hosts::new(lab, Version::V3_5);

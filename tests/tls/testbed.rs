@@ -17,7 +17,7 @@ pub const OWN_PEER_PORT: &str = "192.168.126.10:12380";
 pub const PEERS: &str = "192.168.126.10:2380";
 pub const API_SERVER: &str = "kube-apiserver-etcd-client";
 
-pub struct Rig {
+pub struct Testbed {
     pub node: Host,
     pub client: Host,
     pub ca: Ca,
@@ -26,7 +26,7 @@ pub struct Rig {
     pub serving: Cert,
 }
 
-impl Rig {
+impl Testbed {
     /// etcd is not started yet.
     pub fn new(lab: &Lab, version: Version) -> Self {
         let node = lab.host("node", &["192.168.126.10/24", "fd00::10/64"]);
@@ -40,9 +40,9 @@ impl Rig {
     }
 
     pub fn started(lab: &Lab) -> Self {
-        let mut rig = Self::new(lab, Version::V3_5);
-        rig.etcd.start_alone();
-        rig
+        let mut testbed = Self::new(lab, Version::V3_5);
+        testbed.etcd.start_alone();
+        testbed
     }
 
     /// A config whose `terminate` listener is on the second NIC and lets the API server's CN through.

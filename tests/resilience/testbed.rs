@@ -90,7 +90,7 @@ impl Frontend {
     }
 }
 
-pub struct Rig {
+pub struct Testbed {
     pub sourcepin: Sourcepin,
     pub client: Host,
     pub node: Host,
@@ -102,7 +102,7 @@ pub struct Rig {
     ports: [OnceLock<TcpListener>; 2],
 }
 
-impl Rig {
+impl Testbed {
     pub fn start(lab: &Lab, config: &str) -> Self {
         Self::start_with(lab, config, |node| node.command(binary()))
     }

@@ -10,7 +10,14 @@ use lab::{Ca, CertSpec, Member, Run, Version, eventually};
 #[track_caller]
 fn cure(member: &Member, id: &str, words: &str) {
     doctor(member, "").get(id).cure(words).run_on(&member.host);
-    doctor(member, "").assert_clean();
+    assert_cured(member);
+}
+
+/// The other member of a pair has not been started yet.
+#[track_caller]
+fn assert_cured(member: &Member) {
+    let report = doctor(member, "");
+    assert!(report.faults().iter().all(|id| *id == "peer-unreachable"), "{report:#?}");
 }
 
 fn sans(member: &Member, file: &str) -> String {
@@ -77,7 +84,7 @@ fn openssl_cures_a_standalone_members_certificates() {
         Ca::new("another").issue(member.host.path("pki/peer"), node());
         let cure_of_ca = doctor(member, "").get("untrusted-certificate").first_cure();
         cure_of_ca.0[1].run_on(&member.host);
-        doctor(member, "").assert_clean();
+        assert_cured(member);
         fs::copy(&member.server.key, &member.peer.key).unwrap();
         cure(member, "key-mismatch", "Sign it again");
 
@@ -87,7 +94,7 @@ fn openssl_cures_a_standalone_members_certificates() {
             .subject_alt_names
             .push(rcgen::SanType::DnsName("10.0.0.1".try_into().unwrap()));
         ca.issue(member, "server", as_name);
-        doctor(member, "").only("dns-san-mismatch").says("wrong type");
+        doctor(member, "").get("dns-san-mismatch").says("wrong type");
         cure(member, "dns-san-mismatch", "Add 10.0.0.1");
 
         let owner = &cluster.members[1];

@@ -128,7 +128,8 @@ fn a_kubeadm_cluster_is_found_healthy_with_no_flags() {
         hosts[0].write("etc/keepalived/keepalived.conf", &keepalived);
 
         // Root without its capabilities cannot read a file of mode 0, as a user cannot read root's.
-        let secrets = "cd \"$0\" && chmod 0 manifests/* pki/*.key pki/etcd/*.key";
+        let secrets =
+            "cd \"$0\" && chmod 0 manifests/* pki/*.key pki/etcd/*.key ../../var/lib/etcd";
         hosts[0].command("sh").args(["-c", secrets]).arg(hosts[0].path("etc/kubernetes")).run();
         let as_user = || {
             let mut command = on_node(&hosts[0], "setpriv");

@@ -22,7 +22,7 @@ fn a_pinned_node_is_not_told_of_a_wrong_source_and_a_refused_one_adds_one_reject
         doctor(member, "")
             .only("wrong-source")
             .is("error")
-            .says("sudo sourcepin install")
+            .says("sourcepin install")
             .says("SetMemberLocalAddr");
         eventually("the peer logs it", || !cluster.rejections().is_empty());
         assert!(

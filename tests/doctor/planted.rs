@@ -29,12 +29,15 @@ fn faults_of_the_network() {
         trio.assert_found("wrong-source", Peers).get("wrong-source").says(VIP);
         trio.cluster.remove_vip(FAULTY);
         declare_vip(&host, &format!("{VIP}/32"));
+        // A dial that was under way from the address that has gone would hang.
+        trio.redial();
         trio.recover();
 
         host.attach("eth1", "lan", &["192.168.20.7/16"]);
         trio.redial();
         trio.assert_found("wrong-source", Peers).get("wrong-source").says("192.168.20.7");
         host.ip("link del eth1");
+        trio.redial();
         trio.recover();
 
         let gateway = lab.host("gateway", &["192.168.0.1/16"]);
@@ -52,11 +55,15 @@ fn faults_of_the_network() {
         trio.redial();
         trio.recover();
 
+        host.sysctl("net.ipv4.icmp_ratelimit", "0");
         host.nft(
-            "table inet f { chain input { type filter hook input priority 0; iif eth0 tcp dport 2380 reject with tcp reset; }; \
-             chain output { type filter hook output priority 0; oif eth0 tcp dport 2380 reject with tcp reset; }; }",
+            "table inet f { chain input { type filter hook input priority 0; iif eth0 tcp dport 2380 reject with icmpx admin-prohibited; }; \
+             chain output { type filter hook output priority 0; oif eth0 tcp dport 2380 reject with icmpx admin-prohibited; }; }",
         );
         trio.assert_found("peer-unreachable", Peers);
+        let own_report = trio.doctor(FAULTY);
+        let own_fix = own_report.get("peer-unreachable").says("cut off").fix.concat();
+        assert!(!own_fix.contains("member remove"), "{own_fix}");
         host.nft("flush ruleset");
         trio.recover();
 
@@ -272,7 +279,7 @@ fn a_running_sourcepin_names_the_unprotected_holder_with_no_log() {
         report.get("wrong-source").on(FAULTY_NAME).is("error").says(&format!("the VIP {VIP}"));
 
         // sourcepin remembers dropped dials for a while, but the log shows that they have stopped.
-        trio.doctor(HEALTHY).only("wrong-source");
+        report_that("wrong-source, with the log", || trio.doctor(HEALTHY), is_found);
         let accepted = trio.streams_accepted();
         trio.cluster.remove_vip(FAULTY);
         trio.redial();

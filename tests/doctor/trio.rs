@@ -75,10 +75,13 @@ impl Trio {
 
     #[track_caller]
     pub fn doctor(&self, index: usize) -> Report {
-        answered(|| {
-            self.write_log(index);
-            doctor_on(&self.host(index), "")
-        })
+        answered(|| self.doctor_once(index))
+    }
+
+    #[track_caller]
+    fn doctor_once(&self, index: usize) -> Report {
+        self.write_log(index);
+        doctor_on(&self.host(index), "")
     }
 
     /// Saves each member's facts, side by side.
@@ -97,11 +100,14 @@ impl Trio {
 
     #[track_caller]
     pub fn explain_saved(&self) -> Report {
-        answered(|| {
-            let files = self.save();
-            let names = files.iter().map(|file| file.to_str().unwrap());
-            Report::of(run_explain(&Vec::from_iter(names.chain(["--json"])), b""))
-        })
+        answered(|| self.explain_saved_once())
+    }
+
+    #[track_caller]
+    fn explain_saved_once(&self) -> Report {
+        let files = self.save();
+        let names = files.iter().map(|file| file.to_str().unwrap());
+        Report::of(run_explain(&Vec::from_iter(names.chain(["--json"])), b""))
     }
 
     /// Asserts that the only fault is `id`, on the faulty member: by `doctor` there, by the saved
@@ -112,10 +118,15 @@ impl Trio {
             report.faults() == [id] && report.get(id).node.as_deref() == Some(FAULTY_NAME)
         };
         let healthy = (reach == Reach::Peers).then(|| {
-            report_that(&format!("{id}, from a healthy member"), || self.doctor(HEALTHY), is_it)
+            report_that(
+                &format!("{id}, from a healthy member"),
+                || self.doctor_once(HEALTHY),
+                is_it,
+            )
         });
-        report_that(&format!("{id}, from its member"), || self.doctor(FAULTY), is_it);
-        let all = report_that(&format!("{id}, from saved facts"), || self.explain_saved(), is_it);
+        report_that(&format!("{id}, from its member"), || self.doctor_once(FAULTY), is_it);
+        let all =
+            report_that(&format!("{id}, from saved facts"), || self.explain_saved_once(), is_it);
         healthy.unwrap_or(all)
     }
 

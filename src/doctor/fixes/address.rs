@@ -191,6 +191,10 @@ pub(super) fn restore(
         };
         return [vec![link], alternatively(chosen)].concat();
     }
+    if let Some(advertised) = local.filter(|local| listens_elsewhere(target.etcd, absent, *local)) {
+        let action = format!("Listen on {advertised}, which etcd advertises, in place of {absent}");
+        return vec![edit_listeners(target, &action, absent, local), link.alternative()];
+    }
     let action = "Go on advertising it, and give --listen-peer-urls and --listen-client-urls the \
                   node's own address or 0.0.0.0";
     let floating = edit_listeners(target, action, absent, local).when(&format!(
@@ -208,6 +212,16 @@ pub(super) fn restore(
     let mistake = mistake.restarting_etcd().alternative();
     [vec![first, second.alternative()], alternatively(only_when(changed, moved)), vec![mistake]]
         .concat()
+}
+
+/// Whether each port that listens on `absent` advertises `local`, and does not listen there.
+fn listens_elsewhere(etcd: Option<&Settings>, absent: &Host, local: IpAddr) -> bool {
+    let ports = [Side::Peer, Side::Client].map(|side| Port::of(etcd, side));
+    let mut affected = ports.iter().filter(|port| has_host(port.listened, absent)).peekable();
+    let local = Host::Ip(local);
+    affected.peek().is_some()
+        && affected
+            .all(|port| has_host(port.advertised, &local) && !has_host(port.listened, &local))
 }
 
 pub(super) fn advertise_own(

@@ -120,7 +120,7 @@ pub(super) fn give_certificate(target: &Target<'_>) -> Vec<Step> {
 fn dial(target: &Target<'_>, action: &str, list: Option<&EndpointList>, urls: Vec<Url>) -> Step {
     let names = setting_names(target);
     let list_of = |entries: Vec<String>| setting(entries.join(","));
-    let name = list.map(|list| &*list.name).or(names.as_ref().map(|names| names.endpoints));
+    let name = list.map(|list| list.name).or(names.as_ref().map(|names| names.endpoints));
     let step = match (name.and_then(|name| name.strip_prefix("--")), &names) {
         (Some(name), _) => Step::new(action).set(flag(name, urls)),
         (None, Some(names)) => {

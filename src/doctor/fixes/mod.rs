@@ -119,6 +119,7 @@ fn steps(remedy: &Remedy, target: &Target<'_>) -> Vec<Step> {
         }
         Remedy::FindPlaintextUrl => clients::find_plaintext_url(target),
         Remedy::Reach { server, obstacle } => network::reach(target, server, *obstacle),
+        Remedy::Reconnect { port } => network::reconnect(target, *port),
         Remedy::LoosenReversePathFilter => network::loosen_reverse_path_filter(),
         Remedy::ReadEtcdLog => network::read_etcd_log(target),
         Remedy::CheckListener => proxy::check_listener(),

@@ -82,6 +82,17 @@ pub(super) fn reach(target: &Target<'_>, server: &Party, obstacle: Obstacle) -> 
     }
 }
 
+/// Its peers may well be healthy, so none of them is to be removed as stale.
+pub(super) fn reconnect(target: &Target<'_>, port: Option<u16>) -> Vec<Step> {
+    let own = Step::new(format!(
+        "See that its link and routes are up, and that the firewall lets port {} in and out",
+        port.unwrap_or(2380)
+    ));
+    let show = target.has_shell().then_some("ip -brief address; ip route");
+    let others = Step::new(format!("See that the nodes are up. {}", quorum(target.members.len())));
+    vec![own.run_all(show), others.on("the other members").alternative()]
+}
+
 fn quorum(members: usize) -> String {
     match members {
         0 | 1 => {

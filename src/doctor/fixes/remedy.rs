@@ -150,6 +150,10 @@ pub(in crate::doctor) enum Remedy {
         obstacle: Obstacle,
     },
     /// Strict reverse-path filtering drops replies that arrive on a second NIC.
+    /// The node itself reaches no peer at `port`.
+    Reconnect {
+        port: Option<u16>,
+    },
     LoosenReversePathFilter,
     ReadEtcdLog,
     /// A sourcepin listener closes connections that etcd would serve.

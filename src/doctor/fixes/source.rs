@@ -95,7 +95,14 @@ fn can_narrow(network: &Network, vip: &NodeAddress, peers: &[IpAddr]) -> bool {
 /// Only the two addresses are known. One near the certified address is most often a VIP, and one
 /// in another network means that the node has advertised the wrong NIC.
 fn from_addresses(target: &Target<'_>, wrong: &Host, right: Option<&Host>) -> Vec<Step> {
-    let chosen = etcd_flags::choose_address(target, Some(wrong));
+    let has_joined = target.members.iter().any(|it| Some(&it.name) == target.node.as_ref());
+    // kubeadm can change a member's address only by a reset and a new join.
+    let chosen = if has_joined && target.distribution == Some(Distribution::Kubeadm) {
+        let action = "Have `doctor` read that node's routes, and print the ones to add";
+        vec![Step::new(action).run("sourcepin doctor")]
+    } else {
+        etcd_flags::choose_address(target, Some(wrong))
+    };
     // Talos always adds its VIP as a /32.
     let may_be_vip = target.distribution != Some(Distribution::Talos);
     if !may_be_vip || right.is_some_and(|right| !are_near(wrong, right)) {

@@ -10,6 +10,7 @@ use super::collector::Collector;
 use crate::config::{Config, Mode};
 use crate::doctor::facts::{PeerSource, Running};
 use crate::protection::{self, IncompleteKind, RouteSeen};
+use crate::vips::Vip;
 
 const TIME_LIMIT: Duration = Duration::from_secs(3);
 const MAX_SOURCES: usize = 64;
@@ -78,6 +79,14 @@ pub(super) fn record(
             collector.note(format!("sourcepin's installation was not checked: {gap}."));
         } else {
             collector.node.sourcepin.incomplete.push(gap);
+        }
+    }
+    // The process may have a config that `doctor` was not given.
+    let rejected = status.iter().flat_map(|status| &status.rejected_sources);
+    for source in rejected.filter(|source| source.kind == "vip").take(MAX_SOURCES) {
+        let vips = &mut collector.node.vips;
+        if !vips.iter().any(|vip| vip.addresses.contains(&source.address)) {
+            vips.push(Vip::declared(source.address.into(), "the running sourcepin's config"));
         }
     }
     collector.node.sourcepin.running = status.map(|status| running(status, config));

@@ -18,7 +18,8 @@ const MAX_VALUE: usize = 4096;
 const NEAR: u32 = 40;
 const CONFIG_MAP: &str = "The etcd-endpoints ConfigMap";
 
-const FILE_FLAGS: [&str; 3] = ["cert-file", "key-file", "trusted-ca-file"];
+const FILE_FLAGS: [&str; 5] =
+    ["cert-file", "key-file", "client-cert-file", "client-key-file", "trusted-ca-file"];
 const KUBE_VIP_VARIABLES: [&str; 5] =
     ["address", "vip_address", "vip_interface", "vip_cidr", "vip_subnet"];
 

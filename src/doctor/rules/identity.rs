@@ -66,12 +66,17 @@ fn only_pasted_network(facts: &Facts) -> Option<&Node> {
     pasted.next().filter(|_| pasted.next().is_none())
 }
 
-/// The node's address that best stands in for `other`: certified, or else the one that leads there.
+/// The node's address that best stands in for `other`: a certified one, else the one that leads
+/// there, else the one that etcd advertises.
 fn likely_address(facts: &Facts, node: &Node, other: IpAddr) -> Option<IpAddr> {
     let is_own = |address| facts.vip_origin(address).is_none();
     let is_certified = |it| node.certified.contains(&it) || facts.text.certified.contains(&it);
     let certified = node.network.address_toward(other, |it| is_own(it) && is_certified(it));
-    certified.or_else(|| node.network.address_toward(other, is_own))
+    let advertised = || {
+        let etcd = facts.etcd_at(&facts.place_of(node))?;
+        own_peer_urls(etcd).filter_map(|url| url.host.ip()).find(|it| node.has(*it) && is_own(*it))
+    };
+    certified.or_else(|| node.network.address_toward(other, is_own)).or_else(advertised)
 }
 
 pub(super) fn vip_as_identity<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>) {

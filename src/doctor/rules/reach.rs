@@ -101,7 +101,7 @@ fn blocked<'a>(
         Obstacle::Refused => "refuses connections: etcd may be stopped there",
         Obstacle::TimedOut => "does not answer: its node may be down, or a firewall drops the dial",
         Obstacle::NoRoute => {
-            "has no route to it: its node may be down, or a firewall rejects the dial"
+            "cannot be reached: its node may be down, or a firewall rejects the dial"
         }
         Obstacle::Mute => "takes the connection and gives no answer",
         Obstacle::NoReply if is_remote => {
@@ -112,20 +112,25 @@ fn blocked<'a>(
     };
     // A log may tell of an outage that is over.
     let severity = if seen.is_direct { Error } else { Warning };
-    let mut place = facts.locate(server.host.as_ref(), seen.node);
+    if let Some(node) = seen.node.filter(|node| is_cut_off(facts, node, server, obstacle)) {
+        let place = facts.place_of(node);
+        let name = place.name.as_deref().unwrap_or("This node");
+        let summary = format!("{name} reaches none of its peers: it is most likely cut off.");
+        let finding = severity.finding(PeerUnreachable, place, summary);
+        let own_address = node.advertised().next().map(|it| it.to_string()).unwrap_or_default();
+        return reverse_path(facts, seen, server, obstacle, finding.about(own_address))
+            .may_follow(Relation::SameNode, &[AddressNotLocal, PeerAddressLocal])
+            .remedy(Remedy::Reconnect { port: server.port });
+    }
+    let place = facts.locate(server.host.as_ref(), seen.node);
     let member = place.name.as_ref().filter(|name| !server.to_string().contains(*name));
-    let mut summary = match member {
+    let summary = match member {
         Some(name) => format!("{server} ({name}) {problem}."),
         None if server.host.is_none() && server.side != Some(Side::Peer) => {
             format!("etcd {problem}.")
         }
         None => format!("{server} {problem}."),
     };
-    if let Some(node) = seen.node.filter(|node| is_cut_off(facts, node, server)) {
-        place = facts.place_of(node);
-        let name = place.name.as_deref().unwrap_or_default();
-        summary = format!("{name} cannot reach {server}, although another member can.");
-    }
     let mut stored =
         facts.members.iter().filter(|it| it.peer_urls.iter().any(|url| server.is(url)));
     let is_joining = stored.any(|member| member.name.is_empty());
@@ -137,6 +142,8 @@ fn blocked<'a>(
         .may_follow(Relation::SameSubject, SILENCE_A_HOST);
     if finding.place.name.is_some() {
         finding = finding.may_follow(Relation::SameNode, STOP_ETCD);
+        // A node that has its peer's address sends its answers to itself.
+        finding = finding.may_follow(Relation::SameNode, &[PeerAddressLocal]);
     }
     // etcd's client reports a failed handshake as a time-out too.
     if obstacle == Obstacle::NoReply {
@@ -151,17 +158,38 @@ fn blocked<'a>(
     if is_joining {
         finding = finding.may_follow(Relation::SameNode, REFUSALS).remedy(Remedy::RunDoctor);
     }
-    if let Some(evidence) = strict_reverse_path(facts, seen, server, obstacle) {
-        finding = finding.because(evidence).remedy(Remedy::LoosenReversePathFilter);
-    }
-    finding.remedy(Remedy::Reach { server: server.clone(), obstacle })
+    reverse_path(facts, seen, server, obstacle, finding)
+        .remedy(Remedy::Reach { server: server.clone(), obstacle })
 }
 
-/// Whether `node` reaches no peer, while a third node reaches `server`.
-fn is_cut_off(facts: &Facts, node: &Node, server: &Party) -> bool {
+/// Adds strict `rp_filter` to the finding, where that can be the cause.
+fn reverse_path<'a>(
+    facts: &Facts,
+    seen: Observation<'_>,
+    server: &Party,
+    obstacle: Obstacle,
+    finding: Finding<'a>,
+) -> Finding<'a> {
+    match strict_reverse_path(facts, seen, server, obstacle) {
+        Some(evidence) => finding.because(evidence).remedy(Remedy::LoosenReversePathFilter),
+        None => finding,
+    }
+}
+
+/// Whether `node` reaches no peer, and the fault is more likely its own than theirs: a third node
+/// reaches `server`, or two or more peers do not even refuse the dial, as a stopped etcd's node does.
+fn is_cut_off(facts: &Facts, node: &Node, server: &Party, obstacle: Obstacle) -> bool {
+    let reaches_none = node.peer_links().any(|link| server.is(&link.url))
+        && node.peer_links().all(|link| link.result == DialResult::Unreachable);
     let mut links = facts.nodes.iter().flat_map(Node::peer_links);
-    node.peer_links().all(|link| link.result == DialResult::Unreachable)
-        && links.any(|link| server.is(&link.url) && link.result != DialResult::Unreachable)
+    let another_reaches_it =
+        links.any(|link| server.is(&link.url) && link.result != DialResult::Unreachable);
+    let is_silence = |obstacle| matches!(obstacle, Obstacle::TimedOut | Obstacle::NoRoute);
+    let silent_peers = node.events.iter().filter(|event| {
+        matches!(&event.symptom, Symptom::Unreachable(at, how)
+            if is_silence(*how) && node.peer_links().any(|link| at.is(&link.url)))
+    });
+    reaches_none && (another_reaches_it || is_silence(obstacle) && silent_peers.count() >= 2)
 }
 
 /// With two NICs in one subnet, a reply can arrive on the one that the route does not use.

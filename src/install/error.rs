@@ -33,7 +33,7 @@ pub(crate) enum InstallError {
     NotReady { what: &'static str, after: humantime::Duration, why: String },
     #[error(
         "the pod still runs {0} after its manifest went, so the route stays: see that kubelet is \
-         running, then run `sourcepin uninstall`"
+         running and has reached the API server since it started, then run `sourcepin uninstall`"
     )]
     PodStays(humantime::Duration),
     #[error("interrupted")]

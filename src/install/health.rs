@@ -59,6 +59,10 @@ pub(super) enum Unready {
     NotRunning(&'static str),
     #[error("the old one is still running")]
     NotReplaced,
+    #[error(
+        "the old one is still running; kubelet stops no pod until it has reached the API server"
+    )]
+    PodNotReplaced,
     #[error("{0}: {1}")]
     Admin(SocketAddr, HttpError),
     #[error("it refuses the config: {0}")]
@@ -96,7 +100,11 @@ impl ReadinessCheck<'_> {
         let starter = if self.method.is_pod() { "kubelet" } else { "sourcepin" };
         let process = self.method.process().ok_or(Unready::NotRunning(starter))?;
         if Some(process) == self.replaces {
-            return Err(Unready::NotReplaced);
+            return Err(if self.method.is_pod() {
+                Unready::PodNotReplaced
+            } else {
+                Unready::NotReplaced
+            });
         }
         let status = timeout(ANSWER_LIMIT, status(self.admin)).await;
         let status = status.unwrap_or_else(|_| Err(HttpError::Transport("no answer".to_owned())));

@@ -96,7 +96,7 @@ pub(crate) async fn unpin() -> Result<bool, RouteError> {
 }
 
 /// What an earlier process pinned, so that a restart makes the same choice.
-pub(crate) async fn installed_pins(config: &Config, netlink: &Netlink) -> Pins {
+async fn installed_pins(config: &Config, netlink: &Netlink) -> Pins {
     match config.outbound_in(Mode::Route) {
         Some(_) => Installed::read(netlink).await.pins,
         None => Pins::default(),

@@ -15,7 +15,7 @@ pub(crate) use check::{Basis, Check, Verdict};
 pub(crate) use connection::{Connection, Direction};
 pub(crate) use labels::{Outcome, Path};
 pub(crate) use mark::{ALIVE_INTERVAL, Coverage, MAX_OPEN_DELAY, MarkKind};
-pub(crate) use metrics::{Metrics, PathMetrics};
+pub(crate) use metrics::PathMetrics;
 pub(crate) use mutex::lock;
 pub(crate) use record::ConnectionFields;
 pub(crate) use recorder::Telemetry;

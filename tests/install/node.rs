@@ -66,6 +66,11 @@ impl Node {
 
     /// By rename, and for root alone, as on a hardened node.
     pub fn write(&self, path: &str, contents: impl AsRef<[u8]>) {
+        // systemd misses a change in the instant that a refresh ends. The timer would catch it, but
+        // only after five minutes.
+        eventually("no refresh is running", || {
+            self.systemctl("show --value --property SubState sourcepin-refresh.path") != "running\n"
+        });
         let path = self.master.path(path);
         let draft = lab::write(path.with_file_name(".draft"), contents);
         fs::set_permissions(&draft, fs::Permissions::from_mode(0o600)).unwrap();

@@ -59,7 +59,7 @@ fn a_reset_and_a_second_join(node: &Node) {
     let finding = node.assert_incomplete(&["no sourcepin is running"]);
     assert!(finding.to_string().contains("as after `kubeadm reset`"), "{finding:#}");
 
-    node.sourcepin(&format!("install --no-wait --vip {}", lab::VIP)).run();
+    node.sourcepin("install --no-wait").run();
     node.set_up_kubeadm(MANIFESTS);
     wait("the pod has the new certificate", || {
         node.expiry(&format!("{KUBEADM_PKI}/peer.crt")).is_some()

@@ -67,7 +67,7 @@ impl Fleet {
             "hosts": {
                 "k8s-master1": {
                     "ansible_python_interpreter": python_on(&masters[0]),
-                    "sourcepin_install_args": ["--vip", VIP, "--timeout", "8m"],
+                    "sourcepin_install_args": ["--vip", VIP, "--timeout", "3m"],
                     "sourcepin_health_url": "http://127.0.0.1:2381/health",
                 },
                 "k8s-master2": {

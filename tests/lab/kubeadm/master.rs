@@ -124,6 +124,13 @@ impl Master {
     /// The phases of `kubeadm init` that start kubelet and a one-member etcd. There is no API server.
     #[track_caller]
     pub fn init_etcd_alone(&self) {
+        // A kubelet that is waiting for its API server would stop no pod.
+        crate::write(
+            self.path("/etc/systemd/system/kubelet.service.d/standalone.conf"),
+            "[Service]\nExecStart=\nExecStart=/usr/local/bin/kubelet --config=/var/lib/kubelet/config.yaml \
+             --authentication-token-webhook=false --authorization-mode=AlwaysAllow \
+             --rotate-certificates=false $KUBELET_KUBEADM_ARGS\n",
+        );
         let certificates = ["ca", "etcd-ca", "etcd-peer", "etcd-server", "etcd-healthcheck-client"];
         let phases = certificates.map(|name| format!("certs {name}"));
         let phases = phases.iter().map(String::as_str);

@@ -1,6 +1,7 @@
 //! The `etcd` section: etcd's own settings, with the explicit keys laid over them.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use super::error::ConfigError;
 use super::file::{self, TlsVersion};
@@ -8,11 +9,16 @@ use super::loader::Loader;
 use super::model::Etcd;
 use super::rules::RULES;
 use super::scalar::EtcdUrl;
+use crate::etcd::members::Member;
 use crate::etcd::settings::SettingsError;
 use crate::etcd::{Discovered, Settings, SettingsSource, discover, members};
+use crate::files::Files;
 use crate::from_host;
 use crate::pki::Certificate;
 use crate::pki::tls::Version;
+
+/// How often the member list in etcd's database is read again.
+const MEMBERS_PERIOD: Duration = Duration::from_secs(5);
 
 pub(super) fn resolve(loader: &mut Loader<'_>, written: file::Etcd) -> Result<Etcd, ConfigError> {
     if let (Some(TlsVersion::Tls13), Some(TlsVersion::Tls12)) =
@@ -46,7 +52,7 @@ pub(super) fn resolve(loader: &mut Loader<'_>, written: file::Etcd) -> Result<Et
         dial_cert: certificate(loader, settings.peer.dial_cert(), dial_key)?,
         server_cert: certificate(loader, settings.client.cert.as_deref(), server_key)?,
         stored_members: from_host::read(from_host::MEMBERS, loader.files)
-            .or_else(|| members::stored(settings.data_dir.as_deref()?))
+            .or_else(|| stored_members(settings.data_dir.as_deref()?, loader.files))
             .unwrap_or_default(),
         path,
         is_auto,
@@ -54,6 +60,15 @@ pub(super) fn resolve(loader: &mut Loader<'_>, written: file::Etcd) -> Result<Et
         written_rules,
         settings,
     })
+}
+
+/// The database changes with every write to etcd, so the list in it is watched, and not the file.
+fn stored_members(data_dir: &Path, files: &mut Files) -> Option<Vec<Member>> {
+    let watched = data_dir.to_owned();
+    files.probe(MEMBERS_PERIOD, move || {
+        Some(members::stored(&watched)?.iter().map(|member| format!("{member:?}")).collect())
+    });
+    members::stored(data_dir)
 }
 
 /// The settings, the file that should hold them, and whether they could be read.

@@ -105,6 +105,11 @@ fn listed_urls(config: &Config) -> Vec<(String, Url)> {
     if urls.is_empty() {
         urls.clone_from(&settings.initial_cluster);
     }
+    // etcd 3.5 does not write the name of a member that joined into its database.
+    for (name, url) in urls.iter_mut().filter(|(name, _)| name.is_empty()) {
+        let initial = settings.initial_cluster.iter().find(|(_, initial)| initial == url);
+        name.extend(initial.map(|(name, _)| name.as_str()));
+    }
     urls.retain(|(name, url)| {
         settings.name.as_ref() != Some(name)
             && !settings.advertise_peer_urls.contains(url)

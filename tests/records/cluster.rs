@@ -156,6 +156,40 @@ fn has_one_record_for_each(captured: &[Dial], witness: &mut Sourcepin) {
 }
 
 #[test]
+fn status_follows_members_that_join_and_leave() {
+    lab::run(|lab| {
+        let mut cluster = Cluster::new(lab, Version::V3_5);
+        cluster.start_founders(..2);
+        let first = sourcepin(&cluster.members[0]);
+        let urls = [1, 2].map(|index| cluster.members[index].peer_url());
+        wait_listed(&first, &urls[..1]);
+
+        cluster.join(2).start();
+        wait_listed(&first, &urls);
+        // Only `--initial-cluster` has the joiner's name, once an installer has rewritten it.
+        cluster.set_founders(..);
+        wait_screen(&first, &["k8s-master3  192.168.9.152  our dials stay up"]);
+
+        let members = cluster.members[0].etcdctl("member list").run();
+        let leaver = members.lines().find(|line| line.contains("k8s-master2")).unwrap();
+        let removal = format!("member remove {}", leaver.split(',').next().unwrap());
+        eventually("etcd lets it go", || cluster.members[0].etcdctl(&removal).finish().success());
+        wait_listed(&first, &urls[1..]);
+    });
+}
+
+#[track_caller]
+fn wait_listed(sourcepin: &Sourcepin, urls: &[String]) {
+    eventually(&format!("status lists {urls:?}"), || {
+        let status: Value = serde_json::from_str(&sourcepin.get("/status").body).unwrap();
+        let peers = status["peers"].as_array().unwrap().iter();
+        let mut listed: Vec<_> = peers.map(|peer| peer["url"].as_str().unwrap_or("")).collect();
+        listed.sort_unstable();
+        listed == urls
+    });
+}
+
+#[test]
 fn behind_a_nat_gateway_status_says_first_that_peers_hang_up() {
     lab::run(|lab| {
         let (inside, outside) = (lab.bare_host("inside"), lab.host("outside", &["10.1.0.2/24"]));

@@ -3,7 +3,7 @@
 //! The main thread takes signals and has files read, and never touches traffic. The others are in
 //! [`threads`], and can read no file.
 
-mod heap;
+mod memory;
 mod ports;
 mod protection;
 mod reload;
@@ -42,7 +42,7 @@ const FLUSH_STALL_LIMIT: Duration = Duration::from_secs(1);
 
 /// Serves until SIGTERM or SIGINT. `files` are the ones that `config` was loaded from.
 pub(crate) fn run(config: Config, files: Files) -> io::Result<()> {
-    heap::merge_on_free();
+    memory::merge_on_free();
     // Before any thread exists, since threads inherit it.
     let confinement = sandbox::confine_process();
     let log = Log::start()?;
@@ -75,6 +75,7 @@ async fn serve(
     let mut app = App::start(config, files, threads, telemetry).await;
     let reloading = async {
         loop {
+            memory::release_code();
             tokio::select! {
                 _ = hangup.recv() => {}
                 () = app.watched.changed() => {}

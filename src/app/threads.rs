@@ -13,7 +13,7 @@ use caps::Capability::{self, CAP_NET_ADMIN, CAP_NET_BIND_SERVICE};
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
 
-use super::{heap, sandbox};
+use super::{memory, sandbox};
 use crate::event_loop::EventLoop;
 
 pub(super) const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
@@ -104,7 +104,7 @@ impl LoopThread {
 }
 
 fn watch(relay: &EventLoop, runtimes: &[Handle; 2], heartbeats: &[Arc<Heartbeat>; 3]) {
-    let mut heap = heap::Trimmer::default();
+    let mut heap = memory::HeapTrimmer::default();
     loop {
         thread::sleep(HEARTBEAT_INTERVAL);
         if let Some(name) = stalled(heartbeats) {

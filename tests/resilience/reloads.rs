@@ -11,6 +11,7 @@ use nix::sys::stat::Mode;
 
 use crate::stream::{BULK, SMALL};
 use crate::testbed::{CONFIG, Frontend, Testbed, VIP, config_with, front_spec};
+use crate::usage::status_field;
 use lab::{Cert, PATIENCE, Run, Signal, binary, certificates, eventually};
 
 const EXTRA: &str = "- {name: extra, listen: '10.0.0.9:7004', upstream: '10.0.0.3:2379'}\n";
@@ -334,5 +335,17 @@ fn a_listener_is_not_moved_onto_a_port_of_etcd() {
         testbed.reload("failure", &config_with(&[etcd, (":7001", ":2381")]));
         testbed.sourcepin.wait_output("listener passthrough cannot move to 10.0.0.9:2381");
         testbed.assert_every_frontend_works();
+    });
+}
+
+#[test]
+fn the_code_that_loads_a_config_does_not_stay_resident() {
+    lab::run(|lab| {
+        let testbed = Testbed::start(lab, CONFIG);
+        let process = format!("/proc/{}", testbed.sourcepin.pid());
+        let kib = |field| status_field(&process, field).parse::<u64>().unwrap();
+        let has_shrunk = || kib("VmRSS") + 2048 < kib("VmHWM");
+        eventually("the process is smaller than at its start", has_shrunk);
+        Frontend::ALL.into_iter().for_each(|frontend| testbed.pair(frontend).close());
     });
 }

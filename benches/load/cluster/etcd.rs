@@ -44,7 +44,8 @@ pub fn at_rest(bench: &Bench) -> Vec<Row> {
     bench.rounds(1, &[], rows, |contenders| {
         let clusters = at_once(contenders, |&it| RunningCluster::start(bench, it, "route"));
         let holders: Vec<_> = clusters.iter().map(|it| it.sourcepins[0].pid()).collect();
-        thread::sleep(bench.window);
+        // sourcepin reads the socket table more often for some seconds after the cluster has formed.
+        thread::sleep(bench.window * 8);
         let shares = cpu_shares(&holders, || thread::sleep(bench.window * 10));
         let figures = shares.into_iter().zip(holders).map(|(cpu, pid)| [cpu, resident_mib(pid)]);
         let figures = figures.collect();

@@ -1,7 +1,24 @@
-//! Returns freed memory to the kernel. glibc keeps it otherwise, so one flood would set the
-//! process's size for good. No other module has `unsafe`.
+//! Returns memory that is no longer needed to the kernel. Otherwise the start, or one flood, would
+//! set the process's size for good. No other module has `unsafe`.
 
+use nix::libc::MADV_DONTNEED;
 use nix::sys::resource::{UsageWho, getrusage};
+
+/// Unmaps the program's own code and constants. Those that are still in use come back from the page
+/// cache as they are needed, and the several MiB that only load a config do not.
+#[expect(unsafe_code, reason = "no safe wrapper exists")]
+pub(super) fn release_code() {
+    unsafe extern "C" {
+        /// The linker puts this at the start of the program, and `etext` at the end of its code.
+        static __executable_start: u8;
+        static etext: u8;
+    }
+    let (start, end) = (&raw const __executable_start, &raw const etext);
+    // SAFETY: the range holds only read-only pages of the program's file, so they come back the same.
+    unsafe {
+        nix::libc::madvise(start.cast_mut().cast(), end.addr() - start.addr(), MADV_DONTNEED);
+    }
+}
 
 /// Turns glibc's fast bins off. Only `free` shortens a thread's heap, and it cannot while a small
 /// chunk waits in a fast bin near the end. Trimming merges that chunk, but then leaves the end alone.
@@ -16,16 +33,16 @@ pub(super) fn merge_on_free() {
 pub(super) fn merge_on_free() {}
 
 #[derive(Default)]
-pub(super) struct Trimmer {
+pub(super) struct HeapTrimmer {
     /// Page faults so far, as of the last tick.
     faults: i64,
     /// Ticks since the heap last grew, while it may hold free pages.
     quiet: Option<u32>,
 }
 
-impl Trimmer {
-    /// Call it every second. It trims soon after the heap stops growing, and then ever more
-    /// rarely, since the connections that grew it may end at any time.
+impl HeapTrimmer {
+    /// Call it every second. It trims soon after the heap stops growing, and then every 10 s,
+    /// since the connections that grew it may end at any time.
     pub(super) fn tick(&mut self) {
         const GROWTH: i64 = 64;
         let faults = getrusage(UsageWho::RUSAGE_SELF).map_or(0, |usage| usage.minor_page_faults());
@@ -33,7 +50,7 @@ impl Trimmer {
             self.quiet = Some(0);
         } else if let Some(quiet) = &mut self.quiet {
             *quiet = quiet.wrapping_add(1);
-            if *quiet < 60 || quiet.is_multiple_of(10) {
+            if *quiet <= 3 || quiet.is_multiple_of(10) {
                 trim();
             }
         }

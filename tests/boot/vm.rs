@@ -139,9 +139,10 @@ impl<'a> Guest<'a> {
             format!("id=root,if=none,format=raw,snapshot=on,file={}", disk.display()),
             format!("id=files,if=none,format=raw,file={}", files.display()),
         ];
-        // Debian's kernels have the driver for NVMe built in, so no initramfs is needed.
+        // Debian's kernels have the driver for NVMe built in, so no initramfs is needed. It
+        // numbers its disks in no fixed order, so only the root is one of them.
         let devices = "-nodefaults -display none -serial stdio -accel tcg -m 2G \
-            -device nvme,serial=lab -device nvme-ns,drive=root,nsid=1 -device nvme-ns,drive=files,nsid=2 \
+            -device nvme,serial=lab,drive=root -device virtio-blk-pci,drive=files \
             -netdev tap,id=lan,ifname=guest,script=no,downscript=no -device virtio-net-pci,netdev=lan,romfile= \
             -device virtio-serial-pci -device virtserialport,chardev=agent";
         let kernel_arguments = format!(

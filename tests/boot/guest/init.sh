@@ -7,6 +7,6 @@ export PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 mount -t devtmpfs dev /dev
 mount -t proc proc /proc
 mount -t sysfs sys /sys
-[ -e /opt/lab ] || tar --extract --file /dev/nvme0n2 --directory / --keep-directory-symlink --no-overwrite-dir
-modprobe --all virtio_pci virtio_console virtio_net
+modprobe --all virtio_pci virtio_blk virtio_console virtio_net
+[ -e /opt/lab ] || tar --extract --file /dev/vda --directory / --keep-directory-symlink --no-overwrite-dir
 exec "$@"

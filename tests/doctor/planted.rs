@@ -263,6 +263,23 @@ fn a_fault_that_has_stopped_is_not_current() {
 }
 
 #[test]
+fn errors_about_a_certificate_that_has_been_replaced_are_not_current() {
+    lab::run(|lab| {
+        let mut trio = Trio::start(lab, Version::V3_5);
+        let stem = trio.host(FAULTY).path("pki/peer");
+        trio.cluster.ca.issue(&stem, CertSpec::node(FAULTY_NAME, "192.168.9.140"));
+        trio.redial();
+        let is_found = |report: &Report| report.faults() == ["foreign-certificate"];
+        report_that("foreign-certificate", || trio.doctor(FAULTY), is_found);
+        eventually("its own log has the peers' refusals", || {
+            trio.faulty().log().matches("bad certificate").count() >= 6
+        });
+        trio.cluster.ca.issue(&stem, peer_spec());
+        trio.doctor(FAULTY).assert_clean();
+    });
+}
+
+#[test]
 fn a_running_sourcepin_names_the_unprotected_holder_with_no_log() {
     lab::run(|lab| {
         let trio = Trio::start(lab, Version::V3_5);

@@ -8,7 +8,7 @@ use super::members::{EndpointList, Member, own_peer_urls, own_urls};
 use super::node::Node;
 use super::pasted::Pasted;
 use crate::distribution::Distribution;
-use crate::doctor::symptom::{Event, Symptom};
+use crate::doctor::symptom::{Event, Holder, Symptom};
 use crate::etcd::{Settings, Url};
 use crate::node::NodeAddress;
 use crate::pki::{Host, Sans};
@@ -93,6 +93,9 @@ impl Facts {
     /// Whether a fault in a node's log was still going on when its facts were gathered.
     pub(crate) fn is_current(&self, node: &Node, logged: &LoggedEvent) -> bool {
         let Some(gathered) = &node.gathered else { return false };
+        if self.was_reissued_since(node, logged) {
+            return false;
+        }
         let age = gathered.time.since(logged.last_seen);
         let is_repeated = age <= RECURS_WITHIN && logged.event.count >= FEWEST_REPEATS;
         let at_source = logged.caller().and_then(|it| self.stored_at(it));
@@ -110,6 +113,22 @@ impl Facts {
             Some(member) if member.name.is_empty() => true,
             _ => is_repeated,
         }
+    }
+
+    /// Whether the line is about a certificate that has been replaced since.
+    fn was_reissued_since(&self, logger: &Node, logged: &LoggedEvent) -> bool {
+        let holder = match &logged.event.symptom {
+            Symptom::Disliked(_) | Symptom::Flawed { holder: Holder::Logger(_), .. } => {
+                Some(logger)
+            }
+            Symptom::SourceRefused { .. } | Symptom::Flawed { .. } => {
+                let caller = logged.caller();
+                caller.and_then(|it| if logger.has(it) { Some(logger) } else { self.node_with(it) })
+            }
+            _ => None,
+        };
+        let changed = holder.and_then(|holder| holder.certificates_changed);
+        changed.is_some_and(|changed| logged.last_seen.since(changed) < LOGGED_LATE)
     }
 
     fn was_accepted_since(&self, node: &Node, member: &Member, logged: &LoggedEvent) -> bool {

@@ -33,6 +33,8 @@ pub(crate) struct Node {
     pub(crate) etcd_file: Option<PathBuf>,
     pub(crate) joining: Option<Joining>,
     pub(crate) certificates: Vec<CertFile>,
+    /// When the newest of those certificates, or of their keys, was written.
+    pub(crate) certificates_changed: Option<Timestamp>,
     pub(crate) dial_certificate: Option<DialCertificate>,
     /// The node's addresses that its certificate covers, as an IP SAN or by way of DNS.
     pub(crate) certified: Vec<IpAddr>,

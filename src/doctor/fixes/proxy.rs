@@ -87,7 +87,8 @@ pub(super) fn complete_protection(cure: &str) -> Vec<Step> {
     let named = cure.split('`').nth(1);
     vec![match COMMANDS.into_iter().find(|(command, _)| named == Some(command)) {
         Some((command, action)) if cure == format!("run `{command}`") => {
-            Step::new(action).run(command)
+            // The other fixes are written for root too.
+            Step::new(action).run(command.trim_start_matches("sudo "))
         }
         known => Step::new(format!("To complete it: {cure}")).run_all(known.map(|it| it.0)),
     }]

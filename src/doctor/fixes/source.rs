@@ -66,10 +66,14 @@ fn from_tables(
         && (wrong.is_ipv6() || held.prefix > own.prefix && !own.is_secondary());
     if (vip_origin.is_some() || seems_vip) && can_narrow(network, held, &peers) {
         let step = declare_vip(target, &wrong.into(), vip_origin.unwrap_or_default());
-        return vec![match vip_origin {
-            Some(_) => step,
-            None => step.when(&format!("If {wrong} is a VIP")),
-        }];
+        if vip_origin.is_some() {
+            return vec![step];
+        }
+        let routes = route_with_source(network, &peers, own);
+        return vec![
+            step.when(&format!("If {wrong} is a VIP")),
+            routes.when(&format!("If {wrong} is the node's own address")).alternative(),
+        ];
     }
     let leads_to_peers =
         |address: &NodeAddress| peers.iter().any(|peer| address.net().contains(peer));

@@ -14,8 +14,10 @@ mod sourcepin;
 pub(crate) mod ssh;
 mod verdict;
 
+use std::fs::Metadata;
 use std::net::{IpAddr, SocketAddr};
-use std::time::SystemTime;
+use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, SystemTime};
 
 use tokio::time::Instant;
 
@@ -27,7 +29,7 @@ pub(crate) use self::request::Request;
 use self::settings::RequestError;
 use self::settings::USUAL_PEER_PORT;
 use super::facts::{Gathered, Node, Timestamp, is_wildcard, own_peer_urls};
-use super::symptom::Symptom;
+use super::symptom::{CertFile, Symptom};
 use crate::etcd::Resolver;
 
 /// A longer routing table is cut down to the routes that bear on etcd.
@@ -51,6 +53,7 @@ pub(crate) async fn gather(request: &Request) -> Result<Node, RequestError> {
     });
     check_listeners(&mut collector);
     let credentials = Credentials::read(&found.api_server, &mut collector);
+    collector.node.certificates_changed = last_change(&collector.node.certificates, time);
     let resolver = Resolver::from_system(&mut collector.files);
     let dialler = Dialler { kernel: &kernel, resolver: &resolver, credentials: &credentials };
     // The first use of the random generator seeds it, which takes about 0.1 s of CPU. On a starved
@@ -80,6 +83,19 @@ pub(crate) async fn gather(request: &Request) -> Result<Node, RequestError> {
     }
     drop_unrelated_routes(&mut collector.node);
     Ok(collector.node)
+}
+
+/// A time after `now` is from a clock that was wrong, and is left out.
+fn last_change(certificates: &[CertFile], now: Timestamp) -> Option<Timestamp> {
+    let paths = certificates.iter().flat_map(|file| [&file.cert, &file.key]);
+    // Not the time of modification, which `mv` and `cp -p` keep.
+    let changed = |meta: Metadata| {
+        let since_epoch =
+            Duration::new(meta.ctime().try_into().ok()?, meta.ctime_nsec().try_into().ok()?);
+        SystemTime::UNIX_EPOCH.checked_add(since_epoch)
+    };
+    let times = paths.filter_map(|path| changed(path.metadata().ok()?));
+    times.map(Timestamp::from).filter(|time| *time <= now).max()
 }
 
 /// A node that speaks BGP can have more routes than a facts file may hold.

@@ -56,6 +56,8 @@ impl Unread {
             pasted
                 .notes
                 .push(format!("The first error that was not understood: {}", Escaped(&line)));
+            let next = "Give etcd's own log too, or run `sourcepin doctor` on a member.";
+            pasted.notes.push(next.to_owned());
         }
     }
 }

@@ -216,6 +216,10 @@ fn judge<'a>(facts: &'a Facts, seen: Observation<'a>, flaw: Flaw, holder: &Holde
         finding.summary = format!("The client does not trust the CA that signed {holder}.");
         return finding.remedy(Remedy::GiveClientCa);
     }
+    if *holder == Holder::Unknown && seen.node.is_none() && id == CertificateExpired {
+        finding.summary +=
+            " The text does not say which, so the fix takes the peer certificate as its example.";
+    }
     // An alert does not say who sent it, and the logging node's own files have been checked.
     if seen.node.is_some() && matches!(holder, Holder::Logger(_) | Holder::Unknown) {
         finding = finding.may_follow(Relation::Anywhere, ALERT_CAUSES);

@@ -136,7 +136,8 @@ fn cause<'a>(
 /// The address of `node` that its certificate covers, and that best replaces `source`.
 fn right_address(facts: &Facts, node: &Node, source: IpAddr, listed: &[IpAddr]) -> Option<IpAddr> {
     let own = node.network.usable_addresses().map(|own| own.address);
-    let covered = own.filter(|it| listed.contains(it) || node.certified.contains(it));
+    let others = own.filter(|it| *it != source);
+    let covered = others.filter(|it| listed.contains(it) || node.certified.contains(it));
     covered.min_by_key(|it| (it.is_ipv4() != source.is_ipv4(), facts.member_at(*it).is_none()))
 }
 

@@ -109,6 +109,10 @@ impl ConnectionKind {
     pub(crate) fn has_failed(&self) -> bool {
         self.verdict == Some(Verdict::Fail.into())
     }
+
+    pub(crate) fn is_undecided(&self) -> bool {
+        self.verdict == Some(Verdict::Unknown.into())
+    }
 }
 
 impl ConnectionTally {

@@ -15,6 +15,8 @@ const MAX_HOSTS: usize = 128;
 /// makes a short connection every 4 s, and must not count as a series.
 const MAX_INTERVAL: Duration = Duration::from_secs(3);
 const MIN_SERIES: u64 = 5;
+/// Longer than the pause between two of those checks.
+const END_MEMORY: Duration = Duration::from_secs(10);
 /// Longer than etcd waits for a dial.
 const FAILURE_MEMORY: Duration = Duration::from_secs(15);
 /// A healthy stream has a heartbeat every 1.7 s.
@@ -57,7 +59,7 @@ impl Activity {
     pub(super) fn forget_open(&mut self) {
         self.0.retain(|_, host| {
             host.open = OpenSockets::default();
-            host.series_length() > 0 || host.has_failed_lately()
+            host.has_ended_lately() || host.has_failed_lately()
         });
     }
 
@@ -109,6 +111,11 @@ impl Activity {
 impl HostActivity {
     pub(super) fn has_stream(&self) -> bool {
         self.open.streams > 0
+    }
+
+    /// Whether a connection has been made and has ended in the last few seconds.
+    pub(super) fn has_ended_lately(&self) -> bool {
+        self.series.is_some_and(|(_, last)| last.elapsed() < END_MEMORY)
     }
 
     /// How many connections in a row have been dropped, if that keeps happening.

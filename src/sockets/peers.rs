@@ -30,7 +30,7 @@ impl PeerSummary {
     ) -> (Vec<PeerStatus>, Vec<RejectedSource>) {
         let mut peers: Vec<Peer> = listed(scope, dials).collect();
         peers.extend(self.unlisted(scope, dials));
-        let sources = inbound.hosts().filter(|(_, it)| it.has_stream() || it.dropped().is_some());
+        let sources = inbound.hosts().filter(|(_, it)| it.has_stream() || it.has_ended_lately());
         let sources: Vec<_> = sources.collect();
 
         let is_peer = |address| peers.iter().any(|peer| peer.addresses.contains(&address));
@@ -44,8 +44,12 @@ impl PeerSummary {
         let mut rejected = Vec::new();
         for (source, activity) in sources {
             let mut owner = owner(&mut peers, &neighbours, source);
-            if let Some(peer) = owner.as_mut().filter(|_| activity.has_stream()) {
-                peer.status.dials_from.push(source);
+            if let Some(peer) = &mut owner {
+                if activity.has_stream() {
+                    peer.status.dials_from.push(source);
+                } else if activity.dropped().is_none() && !peer.addresses.contains(&source) {
+                    peer.status.short_dials_from.push(source);
+                }
             }
             let Some(dials) = activity.dropped() else { continue };
             let kind = if owner.as_ref().is_some_and(|peer| peer.addresses.contains(&source)) {
@@ -84,6 +88,7 @@ impl PeerSummary {
                 address: Some(*host),
                 dials: activity.dial_state(),
                 dials_from: Vec::new(),
+                short_dials_from: Vec::new(),
             },
             addresses: vec![*host],
         });
@@ -103,6 +108,7 @@ fn listed(scope: &Scope, dials: &Activity) -> impl Iterator<Item = Peer> {
             address: best.map(|(_, address)| address),
             dials: best.map_or(DialState::Unknown, |(state, _)| state),
             dials_from: Vec::new(),
+            short_dials_from: Vec::new(),
         };
         Peer { status, addresses: member.addresses().collect() }
     })
@@ -138,6 +144,7 @@ mod tests {
                 address: Some(host(last)),
                 dials: DialState::Up,
                 dials_from: Vec::new(),
+                short_dials_from: Vec::new(),
             },
             addresses: vec![host(last)],
         });

@@ -27,6 +27,10 @@ pub(crate) struct PeerStatus {
     pub(crate) dials: DialState,
     /// The sources of its Raft streams from this member.
     pub(crate) dials_from: Vec<IpAddr>,
+    /// Its other addresses from which only short connections come, too seldom to tell whether etcd
+    /// rejects them. That is how a VIP shows while the streams from before it are still up.
+    #[serde(default)]
+    pub(crate) short_dials_from: Vec<IpAddr>,
 }
 
 /// How this node's dials to a member fare. For a member with several addresses, the first that

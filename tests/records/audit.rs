@@ -199,6 +199,9 @@ fn what_the_records_cannot_show_is_not_covered() {
 
     let no_vips = audit(&[clean_log().replace("[\"192.168.9.153\"]", "[]")], "").stdout;
     assert!(no_vips.contains("not known, since sourcepin knew of no VIP"), "{no_vips}");
+    assert!(no_vips.contains("\nPASS, but with no VIP known"), "{no_vips}");
+    let undecided = audit(&[clean_log().replace("\"pass\"", "\"unknown\"")], "").stdout;
+    assert!(undecided.contains("whose check has the verdict `unknown`: "), "{undecided}");
 }
 
 #[test]

@@ -178,6 +178,24 @@ fn status_follows_members_that_join_and_leave() {
     });
 }
 
+#[test]
+fn a_vip_that_arrives_under_live_streams_shows_on_its_members_line() {
+    lab::run(|lab| {
+        let mut cluster = Cluster::new(lab, Version::V3_5);
+        cluster.start();
+        let holder = cluster.leader().unwrap();
+        let other = &cluster.members[(holder + 1) % 3];
+        let config = format!("version: 1\n{}outbound:\nadmin:\n", other.settings());
+        let witness = Sourcepin::start(&other.host, &config);
+        wait_screen(&witness, &[&format!("dials us from {}\n", ADDRESSES[holder])]);
+
+        // The leader asks each member for its version every few seconds, on a new connection.
+        cluster.add_vip(holder);
+        eventually("etcd rejects the holder", || !cluster.san_rejections().is_empty());
+        wait_screen(&witness, &[&format!("{}, {VIP} (short connections only", ADDRESSES[holder])]);
+    });
+}
+
 #[track_caller]
 fn wait_listed(sourcepin: &Sourcepin, urls: &[String]) {
     eventually(&format!("status lists {urls:?}"), || {

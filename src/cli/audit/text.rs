@@ -70,7 +70,12 @@ pub(super) fn summary(report: &AuditReport) -> String {
     let rows = [("period", span)].into_iter().chain(findings(report));
     text += &columns(rows.map(|(name, value)| [name.to_owned(), value]));
     let (style, result) = if report.passes() { (GREEN, "PASS") } else { (RED, "FAIL") };
-    let _ = writeln!(text, "\n{style}{result}{style:#}");
+    let caveat = if report.passes() && knows_no_vip(report) {
+        ", but with no VIP known, a connection from one would not have been noticed"
+    } else {
+        ""
+    };
+    let _ = writeln!(text, "\n{style}{result}{style:#}{caveat}");
     text
 }
 
@@ -83,12 +88,11 @@ fn findings(report: &AuditReport) -> Vec<(&'static str, String)> {
         (_, false) => format!("at least {found}"),
     };
     let direct = totals.from_vip_direct.max(totals.from_vip_unlisted);
-    let from_vip =
-        if direct == 0 && is_covered && (report.ran_without_vips || report.vips.is_empty()) {
-            "not known, since sourcepin knew of no VIP; set `vips` if there is one".to_owned()
-        } else {
-            count(direct)
-        };
+    let from_vip = if direct == 0 && is_covered && knows_no_vip(report) {
+        "not known, since sourcepin knew of no VIP; set `vips` if there is one".to_owned()
+    } else {
+        count(direct)
+    };
     let mut rows = Vec::new();
     for (name, values) in [("nodes", &report.nodes), ("VIPs", &Vec::from_iter(report.vips.clone()))]
     {
@@ -101,6 +105,9 @@ fn findings(report: &AuditReport) -> Vec<(&'static str, String)> {
         ("failed a check", count(totals.failed_a_check)),
     ]);
     let mut note = |applies: bool, text: String| rows.extend(applies.then_some(("note", text)));
+    let undecided = report.connections.iter().filter(|group| group.kind.is_undecided());
+    let undecided: u64 = undecided.map(|group| group.count).sum();
+    note(undecided > 0, format!("connections whose check has the verdict `unknown`: {undecided}"));
     let unlisted = totals.from_vip_unlisted;
     note(
         unlisted > 0,
@@ -112,6 +119,10 @@ fn findings(report: &AuditReport) -> Vec<(&'static str, String)> {
     );
     rows.extend(damage_note(report).map(|text| ("note", text)));
     rows
+}
+
+fn knows_no_vip(report: &AuditReport) -> bool {
+    report.ran_without_vips || report.vips.is_empty()
 }
 
 fn damage_note(report: &AuditReport) -> Option<String> {

@@ -213,7 +213,11 @@ fn dials_us(status: &Status, peer: &PeerStatus) -> String {
     let its_own =
         rejected.filter(|it| it.member_address.is_some_and(|at| peer.address == Some(at)));
     let dropped = its_own.map(|source| format!("{} (DROPPED)", source.address));
-    let sources: Vec<_> = peer.dials_from.iter().map(IpAddr::to_string).chain(dropped).collect();
+    let short = peer.short_dials_from.iter();
+    let short =
+        short.map(|source| format!("{source} (short connections only: run `sourcepin doctor`)"));
+    let streams = peer.dials_from.iter().map(IpAddr::to_string);
+    let sources: Vec<_> = streams.chain(dropped).chain(short).collect();
     if sources.is_empty() {
         "no dial from it seen".to_owned()
     } else {

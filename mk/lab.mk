@@ -4,7 +4,7 @@ TOOL_GROUPS += cfssl kube
 
 demo:
 	@scripts/tools.sh base
-	@cargo test --locked --quiet --test demo
+	@cargo test --locked --test demo
 
 # The API server takes a while to start, so this is not part of `make test`.
 test-apiserver:

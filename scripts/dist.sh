@@ -39,7 +39,7 @@ extras() {
     "$binary" generate fish >"$root/completions/sourcepin.fish"
     "$binary" generate man >"$root/man/sourcepin.1"
     "$binary" generate schema | tee "$work/out/sourcepin.schema.json" >"$root/sourcepin.schema.json"
-    cp -r "$repo"/packaging/{*.yaml,ansible,kubeadm,monitoring,systemd/sourcepin{,-boot}.service} "$repo"/{config,LICENSE} "$root"
+    cp -r "$repo"/packaging/{*.yaml,ansible,kubeadm,monitoring,systemd/sourcepin{{,-boot,-repair}.service,-repair.path}} "$repo"/{config,LICENSE} "$root"
     rm "$root"/monitoring/*.test.yaml
     tar --create --sort=name --mtime="@$SOURCE_DATE_EPOCH" --owner=0 --group=0 --numeric-owner \
         --mode=u=rwX,go=rX --directory "$work" "${root##*/}" |
@@ -49,7 +49,7 @@ extras() {
 deb() {
     local extras=$1 root=$2 share=$2/usr/share size
     install -D -m 755 "$binary" "$root/usr/bin/sourcepin"
-    install -D -m 644 -t "$root/lib/systemd/system" "$extras"/sourcepin{,-boot}.service
+    install -D -m 644 -t "$root/lib/systemd/system" "$extras"/sourcepin*.{service,path}
     install -D -m 644 "$extras/completions/sourcepin.bash" "$share/bash-completion/completions/sourcepin"
     install -D -m 644 -t "$share/zsh/vendor-completions" "$extras/completions/_sourcepin"
     install -D -m 644 -t "$share/fish/vendor_completions.d" "$extras/completions/sourcepin.fish"

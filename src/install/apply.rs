@@ -169,7 +169,7 @@ async fn roll_back(
         pod::wait_gone(limit).await?;
     }
     let started_service = plan.starts.contains(&units::SERVICE);
-    for unit in [units::SERVICE, units::BOOT] {
+    for unit in [units::SERVICE, units::BOOT, units::REPAIR_PATH] {
         if started_service && !before.active_units.contains(&unit) {
             // It fails for a unit whose file was never written.
             let _ = systemctl("stop", &[unit]);

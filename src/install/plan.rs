@@ -194,9 +194,9 @@ impl InstallPlan {
         edits.retain(Edit::is_needed);
         let changes = |path: &Path| edits.iter().any(|edit| edit.path == path);
         let wanted: &[_] = if self.method.is_pod() {
-            &[units::REFRESH_PATH, units::REFRESH_TIMER]
+            &[units::REFRESH_PATH, units::REFRESH_TIMER, units::REPAIR_PATH]
         } else {
-            &[units::SERVICE]
+            &[units::SERVICE, units::REPAIR_PATH]
         };
         let is_outdated = !self.method.is_pod()
             && (changes(&program)

@@ -15,12 +15,16 @@ use super::method::Method;
 use crate::etcd::Process;
 use crate::protection::Receipt;
 use crate::protection::paths::{CONFIG_FOLDER, UNITS};
-use crate::protection::units::{self, BOOT, REFRESH, REFRESH_PATH, REFRESH_TIMER, SERVICE};
+use crate::protection::units::{
+    self, BOOT, REFRESH, REFRESH_PATH, REFRESH_TIMER, REPAIR, REPAIR_PATH, SERVICE,
+};
 
 /// The package's, which the shipped units name.
 const PACKAGED_PROGRAM: &str = "/usr/bin/sourcepin";
 const BOOT_TEXT: &str = include_str!("../../packaging/systemd/sourcepin-boot.service");
 const SERVICE_TEXT: &str = include_str!("../../packaging/systemd/sourcepin.service");
+const REPAIR_TEXT: &str = include_str!("../../packaging/systemd/sourcepin-repair.service");
+const REPAIR_PATH_TEXT: &str = include_str!("../../packaging/systemd/sourcepin-repair.path");
 const REFRESH_TEXT: &str = include_str!("../../packaging/systemd/sourcepin-refresh.service");
 const TIMER_TEXT: &str = include_str!("../../packaging/systemd/sourcepin-refresh.timer");
 const PATH_TEXT: &str = include_str!("../../packaging/systemd/sourcepin-refresh.path");
@@ -48,6 +52,8 @@ impl HostFiles {
         }
         receipt.etcd_unit = etcd_unit().or(receipt.etcd_unit.take());
         files.add_unit(BOOT, BOOT_TEXT, receipt)?;
+        files.add_unit(REPAIR, REPAIR_TEXT, receipt)?;
+        files.add_unit(REPAIR_PATH, REPAIR_PATH_TEXT, receipt)?;
         if method.is_pod() {
             files.add_unit(REFRESH, REFRESH_TEXT, receipt)?;
             files.add_unit(REFRESH_TIMER, TIMER_TEXT, receipt)?;

@@ -10,7 +10,10 @@ pub(crate) const BOOT: &str = "sourcepin-boot.service";
 pub(crate) const REFRESH: &str = "sourcepin-refresh.service";
 pub(crate) const REFRESH_PATH: &str = "sourcepin-refresh.path";
 pub(crate) const REFRESH_TIMER: &str = "sourcepin-refresh.timer";
-pub(crate) const ALL: [&str; 5] = [REFRESH_PATH, REFRESH_TIMER, REFRESH, SERVICE, BOOT];
+pub(crate) const REPAIR: &str = "sourcepin-repair.service";
+pub(crate) const REPAIR_PATH: &str = "sourcepin-repair.path";
+pub(crate) const ALL: [&str; 7] =
+    [REFRESH_PATH, REFRESH_TIMER, REFRESH, REPAIR_PATH, REPAIR, SERVICE, BOOT];
 
 /// Where systemd looks for a unit, first match first.
 const SEARCH_PATH: [&str; 4] =

@@ -88,6 +88,13 @@ pub(crate) async fn pin(config: &Config) -> Result<Pinned, RouteError> {
     })
 }
 
+/// Whether sourcepin's rules are in the kernel, with no process to keep them. The rules outlast the
+/// routes, which the kernel deletes with their device's last address.
+pub(crate) async fn is_unattended() -> bool {
+    let Ok(netlink) = Netlink::connect() else { return false };
+    !is_kept() && !Installed::read(&netlink).await.ports.is_empty()
+}
+
 /// Removes sourcepin's rules and routes, whatever config made them. False if there were none.
 pub(crate) async fn unpin() -> Result<bool, RouteError> {
     let netlink = Netlink::connect().map_err(during("open a netlink socket"))?;

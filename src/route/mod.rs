@@ -23,7 +23,7 @@ mod rules;
 mod table;
 mod verify;
 
-pub(crate) use commands::{certify, choose_source, pin, unpin};
+pub(crate) use commands::{certify, choose_source, is_unattended, pin, unpin};
 pub(crate) use error::RouteError;
 pub(crate) use installed::Installed;
 pub(crate) use lock::is_kept;

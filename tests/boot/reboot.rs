@@ -81,7 +81,8 @@ fn assert_audit_finds_the_records(vm: &Vm) {
     assert!(!summary["period"].is_null(), "{summary:#}");
 }
 
-/// networkd deletes the rules and routes that it takes for leftovers.
+/// networkd deletes the rules that it takes for leftovers. It also takes the addresses off for a
+/// moment, and the kernel then deletes the device's routes.
 fn assert_the_pin_outlasts_networkd(vm: &Vm) {
     vm.run("systemctl stop sourcepin");
     for restart in ["systemctl restart systemd-networkd", "networkctl reconfigure eth0"] {
@@ -89,16 +90,19 @@ fn assert_the_pin_outlasts_networkd(vm: &Vm) {
         vm.run(restart);
         vm.wait_until("! ip rule | grep ^100:");
         vm.run("/lib/systemd/systemd-networkd-wait-online");
-        assert_eq!(source_of_a_dial(vm), OWN, "after {restart}");
+        wait(&format!("it is pinned after {restart}"), || source_of_a_dial(vm) == OWN);
     }
+    vm.run("systemctl stop sourcepin-repair.path sourcepin-repair.service");
+    vm.run("networkctl reconfigure eth0; sleep 2; /lib/systemd/systemd-networkd-wait-online");
+    assert_eq!(source_of_a_dial(vm), VIP, "without the repair unit");
     vm.run("systemctl start sourcepin");
 }
 
 /// Read from a real connection to a peer.
 fn source_of_a_dial(vm: &Vm) -> String {
-    let dial =
-        format!("socat -u TCP:{}:2380 SYSTEM:'echo $SOCAT_SOCKADDR >&2',nofork", ADDRESSES[1]);
-    vm.run(&format!("{dial} 2>&1"))
+    let log = vm.run(&format!("socat -d -d -u /dev/null TCP:{}:2380 2>&1", ADDRESSES[1]));
+    let source = Regex::new(r"from local address AF=2 ([\d.]+):").unwrap();
+    source.captures(&log).unwrap_or_else(|| panic!("{log}"))[1].to_owned()
 }
 
 /// Debian's etcd package, with keys and certificates that only its user can read.

@@ -8,7 +8,7 @@ use super::error::ConnectionError;
 use super::frontend::{Frontend, ListenerState};
 use crate::event_loop::Stream;
 use crate::pki::{Certificate, Host};
-use crate::telemetry::{Basis, Check, CheckName, Connection, Verdict};
+use crate::telemetry::{Basis, Check, CheckName, Connection, Direction, Verdict};
 use crate::wire::Hello;
 
 /// A client whose opening has been read.
@@ -28,6 +28,20 @@ impl ClientConnection<'_> {
     pub(super) async fn dial(&self) -> Result<Stream, ConnectionError> {
         let (upstream, source) = self.frontend.dial(self.state.listener.upstream).await?;
         self.connection.note(|fields| fields.source = Some(source));
+        Ok(upstream)
+    }
+
+    /// Also sends the start of `opening`, and leaves the rest in it.
+    pub(super) async fn dial_and_send(
+        &self,
+        opening: &mut Vec<u8>,
+    ) -> Result<Stream, ConnectionError> {
+        let (to, event_loop) = (self.state.listener.upstream, &self.frontend.proxy.event_loop);
+        let (upstream, source, sent) =
+            self.frontend.dialler().dial_and_send(to, event_loop, opening).await?;
+        self.connection.note(|fields| fields.source = Some(source));
+        self.connection.moved(Direction::Up, sent as u64);
+        opening.drain(..sent);
         Ok(upstream)
     }
 

@@ -54,13 +54,14 @@ pub(super) async fn establish(
         deadline,
     };
     client.check_sni(hello.as_ref())?;
-    let opening = opening.into_payload();
+    let mut opening = opening.into_payload();
     match (&listener.kind, hello) {
         (Kind::Passthrough(expected), hello) => {
             if let Some(hello) = &hello {
                 client.check_server_san(hello, expected.as_ref(), Basis::Predicted)?;
             }
-            let relay = Relay::new(socket, client.dial().await?, opening);
+            let upstream = client.dial_and_send(&mut opening).await?;
+            let relay = Relay::new(socket, upstream, opening);
             Ok(Established { relay: AnyRelay::Plain(Box::new(relay)), late_checks: Vec::new() })
         }
         (Kind::Terminate(termination), Some(hello)) => {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use nix::errno::Errno;
+use nix::libc::MSG_NOSIGNAL;
 use nix::sys::socket::{setsockopt, sockopt::IpBindAddressNoPort};
 use socket2::{Domain, SockRef, Socket, Type};
 use tokio::net::TcpStream;
@@ -56,6 +57,22 @@ impl Dialler {
         Ok((stream, source))
     }
 
+    /// The same again, and also sends as much of `opening` as the socket takes, which must not be
+    /// empty. A write waits for the handshake, and so saves the call that asks whether it is over.
+    pub(crate) async fn dial_and_send(
+        self,
+        to: SocketAddr,
+        event_loop: &Arc<EventLoop>,
+        opening: &[u8],
+    ) -> Result<(Stream, SocketAddr, usize), DialError> {
+        let mut stream = Stream::dialled(self.start_connecting(to)?, event_loop.clone());
+        let send = |socket: &Socket| {
+            Ok((source_of(socket, to)?, socket.send_with_flags(opening, MSG_NOSIGNAL)?))
+        };
+        let (source, sent) = self.in_time(to, stream.call(Interest::Write, send)).await?;
+        Ok((stream, source, sent))
+    }
+
     /// Whether `to` takes connections, without its listener seeing one. etcd logs a rejection
     /// for every connection that brings no certificate.
     ///
@@ -104,6 +121,10 @@ fn source_once_connected(socket: &Socket, to: SocketAddr) -> io::Result<SocketAd
     if socket.peer_addr().is_err() {
         return Err(socket.take_error()?.unwrap_or(ErrorKind::WouldBlock.into()));
     }
+    source_of(socket, to)
+}
+
+fn source_of(socket: &Socket, to: SocketAddr) -> io::Result<SocketAddr> {
     // With nothing listening, the kernel can pick that very port and connect it to itself.
     let source = socket.local_addr()?.as_socket().filter(|source| *source != to);
     source.ok_or(ErrorKind::ConnectionRefused.into())

@@ -15,7 +15,7 @@ use crate::text;
 
 /// A file on a dead mount never answers.
 const LOAD_LIMIT: Duration = Duration::from_secs(10);
-const POLL: Duration = Duration::from_millis(500);
+const POLL: Duration = Duration::from_millis(800);
 /// A certificate and its key are written one after the other.
 const SETTLE: Duration = Duration::from_millis(100);
 /// Files that never hold still are loaded all the same, after this many tries.

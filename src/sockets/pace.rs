@@ -7,7 +7,7 @@ use nix::time::ClockId;
 use crate::telemetry::MAX_OPEN_DELAY;
 
 /// The kernel walks its whole table for a read, so the pause is this multiple of a read's CPU time.
-const PAUSE_PER_WORK: u32 = 1500;
+const PAUSE_PER_WORK: u32 = 3000;
 const MIN_PAUSE: Duration = Duration::from_secs(1);
 /// After a change, when etcd is likely to dial, this many reads come at the shortest pause.
 const QUICK_READS: u8 = 5;

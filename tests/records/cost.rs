@@ -1,10 +1,10 @@
 //! `make bench-records`: what watching etcd's sockets costs this process at rest, and what it costs
 //! other programs each time that they close a TCP socket.
 
+use std::env;
 use std::net::{TcpListener, TcpStream};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
-use std::{env, fs};
 
 use lab::{Cluster, Host, Sourcepin, VIP, Version};
 use nix::time::ClockId;
@@ -15,15 +15,13 @@ use crate::support::{stop, wait_screen};
 const CLOSES_PER_SECOND: u32 = 10_000;
 const ROUNDS: usize = 7;
 /// The process reads the socket table more often for a few seconds after a change.
-const SETTLE: Duration = Duration::from_secs(8);
+const SETTLE: Duration = Duration::from_secs(12);
 
 /// What one round of closes took, each in microseconds for a close.
 #[derive(Clone, Copy)]
 struct Cost {
     /// CPU time of the closing thread, for the whole of connecting, accepting and closing.
     program: f64,
-    /// CPU time of the whole machine, the kernel's workers included.
-    machine: f64,
     /// Time spent inside `close`.
     call: f64,
     /// It closed as many as it should have, within 5%.
@@ -84,8 +82,8 @@ fn closes(host: &Host, config: &str, span: Duration) {
         "\nAnother program closes {CLOSES_PER_SECOND} sockets a second. Microseconds for each close,"
     );
     println!("as the median (and range) of {ROUNDS} alternating rounds of {round:.1?}:");
-    println!("  {:22}{:26}{:26}inside close()", "", "the program's CPU", "the machine's CPU");
-    let fields: [fn(&Cost) -> f64; 3] = [|it| it.program, |it| it.machine, |it| it.call];
+    println!("  {:22}{:26}inside close()", "", "the program's CPU");
+    let fields: [fn(&Cost) -> f64; 2] = [|it| it.program, |it| it.call];
     let mut medians = Vec::new();
     for ((name, _), costs) in setups.iter().zip(&costs) {
         let sorted = fields.map(|field| {
@@ -93,17 +91,13 @@ fn closes(host: &Host, config: &str, span: Duration) {
             values.sort_by(f64::total_cmp);
             [values[ROUNDS / 2], values[0], values[ROUNDS - 1]]
         });
-        let [program, machine, call] =
+        let [program, call] =
             sorted.map(|[mid, low, high]| format!("{mid:.2} ({low:.2} to {high:.2})"));
-        println!("  {name:22}{program:26}{machine:26}{call}");
+        println!("  {name:22}{program:26}{call}");
         medians.push(sorted.map(|[median, ..]| median));
     }
-    let ([program, machine, _], [program_with, machine_with, _]) = (medians[0], medians[1]);
-    println!(
-        "With sourcepin the program uses {:+.1}% CPU (target 3), and the machine {:+.1}% of a core.",
-        (program_with / program - 1.0) * 100.0,
-        (machine_with - machine) * f64::from(CLOSES_PER_SECOND) / 1e4,
-    );
+    let more = (medians[1][0] / medians[0][0] - 1.0) * 100.0;
+    println!("With sourcepin the program uses {more:+.1}% CPU (target 3).");
     if !costs.iter().flatten().all(|cost| cost.kept_pace) {
         println!("The machine was too busy to keep that pace, so these figures do not count.");
     }
@@ -114,7 +108,7 @@ fn close_sockets(span: Duration) -> Cost {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap();
     let (began, thread) = (Instant::now(), ClockId::CLOCK_THREAD_CPUTIME_ID);
-    let (program, idle) = (cpu_seconds(thread), idle_seconds());
+    let program = cpu_seconds(thread);
     let (mut closed, mut in_close) = (0, Duration::ZERO);
     while began.elapsed() < span {
         for _ in 0..CLOSES_PER_SECOND / 1000 / 2 {
@@ -128,12 +122,9 @@ fn close_sockets(span: Duration) -> Cost {
             (Duration::from_secs(1) * closed / CLOSES_PER_SECOND).saturating_sub(began.elapsed()),
         );
     }
-    let cores = fs::read_to_string("/proc/stat").unwrap().matches("\ncpu").count() as f64;
-    let busy = cores * began.elapsed().as_secs_f64() - (idle_seconds() - idle);
     let each = |seconds: f64| seconds * 1e6 / f64::from(closed);
     Cost {
         program: each(cpu_seconds(thread) - program),
-        machine: each(busy),
         call: each(in_close.as_secs_f64()),
         kept_pace: each(span.as_secs_f64()) * f64::from(CLOSES_PER_SECOND) < 1.05e6,
     }
@@ -141,10 +132,4 @@ fn close_sockets(span: Duration) -> Cost {
 
 fn cpu_seconds(clock: ClockId) -> f64 {
     Duration::from(clock.now().unwrap()).as_secs_f64()
-}
-
-/// Summed over the cores. The kernel times idleness, whereas it only samples who is busy.
-fn idle_seconds() -> f64 {
-    let uptime = fs::read_to_string("/proc/uptime").unwrap();
-    uptime.split_whitespace().nth(1).unwrap().parse().unwrap()
 }

@@ -107,7 +107,7 @@ pypi() {
     python3 -c 'import pip' 2>/dev/null || die "Python's pip is needed. Run: sudo apt-get install python3-pip"
     echo "fetching ${specs[*]} (PyPI)" >&2
     rm -rf "${tools:?}/$root"
-    PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --no-compile --only-binary :all: \
+    PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --only-binary :all: \
         --target "$tools/$root" "${specs[@]}" >&2
     for name; do
         write_wrapper "$name" "$root" "PYTHONPATH=\$root exec \"\$root/bin/$name\""

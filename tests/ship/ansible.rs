@@ -27,13 +27,13 @@ fn the_role_installs_upgrades_and_removes_and_a_second_run_changes_nothing() {
         assert_eq!(fleet.running_versions(), [Some(VERSION.to_owned()), Some(VERSION.to_owned())]);
 
         // A master on which `install` fails ends the run, and the next is not touched.
-        let stray = fleet.masters[0].path("/etc/kubernetes/manifests/sourcepin.yaml.bak");
-        fs::copy(repository("packaging/sourcepin.yaml"), &stray).unwrap();
-        let stopped = fleet.play(&next);
-        assert!(!stopped.success() && stopped.stdout.contains("sourcepin.yaml.bak"), "{stopped:?}");
+        let mut refused = next.clone();
+        refused["sourcepin_install_args"] = json!(["--source", "192.168.9.9"]);
+        let stopped = fleet.play(&refused);
+        let refusal = "disagrees with --source 192.168.9.9";
+        assert!(!stopped.success() && stopped.stdout.contains(refusal), "{stopped:?}");
         assert!(!stopped.stdout.contains("k8s-master2"), "{}", stopped.stdout);
         assert_eq!(fleet.running_versions(), [Some(VERSION.to_owned()), Some(VERSION.to_owned())]);
-        fs::remove_file(stray).unwrap();
 
         assert_eq!(changed_masters(&fleet.play(&next)), 2);
         assert_eq!(fleet.running_versions(), [Some(next_version.clone()), Some(next_version)]);

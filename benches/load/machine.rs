@@ -48,8 +48,8 @@ pub fn describe(sourcepin: &Path) -> String {
     let sum = u32::from_be_bytes(*digest(&SHA256, &binary).as_ref().first_chunk().unwrap());
     let is_virtual = field("/proc/cpuinfo", "flags").is_some_and(|it| it.contains("hypervisor"));
     format!(
-        "Measured on {} {}cores of {} with Linux {}: sourcepin {} ({sum:08x}), haproxy {} and {}, \
-         nginx {}, etcd {} and kube-apiserver {}.",
+        "Measured on {} {}cores of {} with Linux {}: sourcepin {} (SHA-256 {sum:08x}…), \
+         haproxy {} and {}, nginx {}, etcd {} and kube-apiserver {}.",
         cores().len(),
         if is_virtual { "virtual " } else { "" },
         field("/proc/cpuinfo", "model name").as_deref().unwrap_or(std::env::consts::ARCH),

@@ -14,7 +14,9 @@ const MAX_HOSTS: usize = 128;
 /// etcd redials a lost stream ten times a second. Its slowest routine, the leader's version check,
 /// makes a short connection every 4 s, and must not count as a series.
 const MAX_INTERVAL: Duration = Duration::from_secs(3);
-const MIN_SERIES: u64 = 5;
+/// All of a member's connections end together when it stops. Ends as close as this are one attempt.
+const SAME_ATTEMPT: Duration = Duration::from_millis(50);
+const MIN_ATTEMPTS: u64 = 5;
 /// Longer than the pause between two of those checks.
 const END_MEMORY: Duration = Duration::from_secs(10);
 /// Longer than etcd waits for a dial.
@@ -31,9 +33,17 @@ pub(super) struct Activity(BTreeMap<IpAddr, HostActivity>);
 #[derive(Default, Clone, Copy)]
 pub(super) struct HostActivity {
     open: OpenSockets,
-    /// How many connections have ended, each soon after the one before, and when the last did.
-    series: Option<(u64, Instant)>,
+    series: Option<Series>,
     last_failure: Option<Instant>,
+}
+
+/// Connections that have ended, each soon after the one before.
+#[derive(Clone, Copy)]
+struct Series {
+    connections: u64,
+    last_end: Instant,
+    attempts: u64,
+    last_attempt: Instant,
 }
 
 /// As of the last read of the socket table.
@@ -94,7 +104,7 @@ impl Activity {
         }
         let Some(host) = self.entry(socket.remote.ip()) else { return };
         host.last_failure = (!connected).then(Instant::now);
-        host.series = connected.then(|| (host.series_length() + 1, Instant::now()));
+        host.series = connected.then(|| Series::extend(host.current_series(), Instant::now()));
     }
 
     /// When full, a host with no streams and the shortest series makes room.
@@ -115,13 +125,13 @@ impl HostActivity {
 
     /// Whether a connection has been made and has ended in the last few seconds.
     pub(super) fn has_ended_lately(&self) -> bool {
-        self.series.is_some_and(|(_, last)| last.elapsed() < END_MEMORY)
+        self.series.is_some_and(|series| series.last_end.elapsed() < END_MEMORY)
     }
 
     /// How many connections in a row have been dropped, if that keeps happening.
     pub(super) fn dropped(&self) -> Option<u64> {
-        let length = self.series_length();
-        (length >= MIN_SERIES && self.open.streams < STREAMS_PER_PEER).then_some(length)
+        let Series { connections, attempts, .. } = self.current_series()?;
+        (attempts >= MIN_ATTEMPTS && self.open.streams < STREAMS_PER_PEER).then_some(connections)
     }
 
     pub(super) fn dial_state(&self) -> DialState {
@@ -146,12 +156,32 @@ impl HostActivity {
         self.dropped().is_some() || self.has_failed_lately()
     }
 
+    fn current_series(&self) -> Option<Series> {
+        self.series.filter(|series| series.last_end.elapsed() < MAX_INTERVAL)
+    }
+
     fn series_length(&self) -> u64 {
-        self.series.filter(|(_, last)| last.elapsed() < MAX_INTERVAL).map_or(0, |(count, _)| count)
+        self.current_series().map_or(0, |series| series.connections)
     }
 
     fn has_failed_lately(&self) -> bool {
         self.last_failure.is_some_and(|at| at.elapsed() < FAILURE_MEMORY)
+    }
+}
+
+impl Series {
+    /// Adds a connection that ended `now`, or begins a series with it.
+    fn extend(series: Option<Self>, now: Instant) -> Self {
+        let Some(mut series) = series else {
+            return Self { connections: 1, last_end: now, attempts: 1, last_attempt: now };
+        };
+        series.connections += 1;
+        series.last_end = now;
+        if now - series.last_attempt >= SAME_ATTEMPT {
+            series.attempts += 1;
+            series.last_attempt = now;
+        }
+        series
     }
 }
 

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::release::{self};
 use lab::kubeadm::{Runtime, pack_image, pause_image, search_path};
-use lab::{self, Finished, Host, Lab, Run, Signal, eventually, eventually_some, tool};
+use lab::{self, Host, Lab, Run, Signal, eventually, eventually_some, tool};
 
 pub const CONFIG: &str = "/etc/sourcepin/config.yaml";
 pub const MANIFEST: &str = "/etc/kubernetes/manifests/sourcepin.yaml";
@@ -95,17 +95,20 @@ impl Node {
         })
     }
 
-    /// Runs a shell script in sourcepin's container, with its user, mounts and capabilities.
-    pub fn in_pod(&self, script: &str) -> Finished {
+    /// What a shell script prints in sourcepin's container, with its user, mounts and capabilities.
+    pub fn in_pod(&self, script: &str) -> String {
         // The image has no shell, so one is lent through a mount.
         let shell = "/etc/sourcepin/busybox";
         fs::copy(tool("busybox"), shell).unwrap();
         let (id, exec) = (self.wait_ready("sourcepin"), fastrand::u32(..));
-        let script = format!("cat() {{ {shell} cat \"$@\"; }}; {script}");
-        let finished =
-            ctr(&format!("tasks exec --exec-id {exec} {id} {shell} sh -c")).arg(script).finish();
+        // `ctr` sometimes loses the output of a process that ends quickly, so it goes to a file.
+        let output = "/dev/shm/output";
+        let script = format!("exec >{output} 2>&1; cat() {{ {shell} cat \"$@\"; }}; {script}");
+        ctr(&format!("tasks exec --exec-id {exec} {id} {shell} sh -c")).arg(script).run();
         fs::remove_file(shell).unwrap();
-        finished
+        let processes = ctr(&format!("tasks ps {id}")).run();
+        let pid: u32 = processes.split_whitespace().find_map(|word| word.parse().ok()).unwrap();
+        fs::read_to_string(format!("/proc/{pid}/root{output}")).unwrap()
     }
 
     pub fn metric(&self, selector: &str) -> Option<f64> {

@@ -182,6 +182,6 @@ fn assert_confined(node: &Node, capabilities: &str) {
         " / overlay ro,".to_owned(),
     ];
     for line in expected {
-        assert!(view.stdout.contains(&line), "no {line:?} in:\n{}{}", view.stdout, view.stderr);
+        assert!(view.contains(&line), "no {line:?} in:\n{view}");
     }
 }

@@ -200,11 +200,16 @@ impl Member {
         serving >= self.flags["listen-client-urls"].split(',').count()
     }
 
+    /// `/health` can pass some seconds sooner. Until then a member that tries to join exits.
+    fn has_cluster_version(&self) -> bool {
+        self.metric("etcd_cluster_version").is_some()
+    }
+
     #[track_caller]
     pub fn wait_healthy(&self) {
         eventually(&format!("etcd on {} is healthy", self.host.name), || {
             self.process().assert_running();
-            self.is_healthy() && self.serves_every_client_url()
+            self.is_healthy() && self.serves_every_client_url() && self.has_cluster_version()
         });
     }
 

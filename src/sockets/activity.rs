@@ -76,10 +76,7 @@ impl Activity {
     /// `is_lasting` says that an earlier read of the table had this socket too.
     pub(super) fn saw_open(&mut self, socket: &TcpSocket, role: SocketRole, is_lasting: bool) {
         let info = &socket.info;
-        let is_stream = match role {
-            SocketRole::Dial => receives_unprompted(socket),
-            _ => is_raft_stream(socket),
-        };
+        let is_stream = is_stream(socket, role);
         // Anyone can hold connections open to this node, so only its streams are kept count of.
         if role != SocketRole::Dial && !is_stream {
             return;
@@ -94,7 +91,8 @@ impl Activity {
         }
     }
 
-    pub(super) fn saw_end(&mut self, socket: &TcpSocket, role: SocketRole) {
+    /// `was_stream` says that the socket has carried a Raft stream, so it was not rejected.
+    pub(super) fn saw_end(&mut self, socket: &TcpSocket, role: SocketRole, was_stream: bool) {
         let (info, connected) = (&socket.info, has_connected(socket, role));
         let asked =
             if role == SocketRole::Dial { info.data_segments_out } else { info.data_segments_in };
@@ -104,7 +102,8 @@ impl Activity {
         }
         let Some(host) = self.entry(socket.remote.ip()) else { return };
         host.last_failure = (!connected).then(Instant::now);
-        host.series = connected.then(|| Series::extend(host.current_series(), Instant::now()));
+        host.series = (connected && !was_stream)
+            .then(|| Series::extend(host.current_series(), Instant::now()));
     }
 
     /// When full, a host with no streams and the shortest series makes room.
@@ -182,6 +181,14 @@ impl Series {
             series.last_attempt = now;
         }
         series
+    }
+}
+
+/// Whether the socket is either end of a Raft stream now.
+pub(super) fn is_stream(socket: &TcpSocket, role: SocketRole) -> bool {
+    match role {
+        SocketRole::Dial => receives_unprompted(socket),
+        _ => is_raft_stream(socket),
     }
 }
 

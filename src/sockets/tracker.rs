@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use tracing::{info, warn};
 
 use super::accepted::is_raft_stream;
-use super::activity::Activity;
+use super::activity::{Activity, is_stream};
 use super::describe::{self, DialSources};
 use super::nat::NatDetector;
 use super::record::{SocketRecord, has_connected};
@@ -40,6 +40,8 @@ struct Tracked {
     role: SocketRole,
     record: Option<SocketRecord>,
     translation: Option<Translation>,
+    /// Some read of the table has shown it as a Raft stream.
+    was_stream: bool,
     missing_since: Option<Instant>,
     destroy_failed: bool,
 }
@@ -138,9 +140,10 @@ impl Tracker {
             (None, Some(role)) => self.begin(scope, netlink, socket, role).await,
             (None, None) => return false,
         };
-        match tracked.role {
-            SocketRole::Dial => self.dials.saw_end(&tracked.socket, tracked.role),
-            SocketRole::InboundPeer => self.inbound.saw_end(&tracked.socket, tracked.role),
+        let Tracked { role, was_stream, .. } = tracked;
+        match role {
+            SocketRole::Dial => self.dials.saw_end(&tracked.socket, role, was_stream),
+            SocketRole::InboundPeer => self.inbound.saw_end(&tracked.socket, role, was_stream),
             SocketRole::InboundClient => {}
         }
         if has_connected(&tracked.socket, tracked.role) {
@@ -235,7 +238,15 @@ impl Tracker {
         };
         let record = description.map(|it| SocketRecord::begin(&self.telemetry, &socket, role, it));
         record.iter().for_each(|record| record.update(&socket));
-        Tracked { socket, role, record, translation, missing_since: None, destroy_failed: false }
+        Tracked {
+            was_stream: is_stream(&socket, role),
+            socket,
+            role,
+            record,
+            translation,
+            missing_since: None,
+            destroy_failed: false,
+        }
     }
 
     /// Also gives the translation, if one undoes the pin.
@@ -286,6 +297,7 @@ impl Tracked {
     fn update(&mut self, socket: TcpSocket) {
         self.record.iter().for_each(|record| record.update(&socket));
         self.missing_since = None;
+        self.was_stream |= is_stream(&socket, self.role);
         // The notice of a socket that its owner has reset lacks its addresses.
         if socket.remote.port() != 0 {
             self.socket = socket;

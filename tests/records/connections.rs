@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::net::TcpStream;
-use std::time::Duration;
 
 use lab::{Cluster, Signal, Sourcepin, VIP, Version, assert_fields, check, eventually};
 use serde_json::{Value, json};
@@ -243,38 +242,5 @@ fn a_certificate_that_cannot_be_read_shows_in_status_and_in_a_metric() {
 
         lab::write(&member.peer.cert, certificate);
         eventually("the metric is cleared", || sourcepin.metric(series) == Some(0.0));
-    });
-}
-
-#[test]
-fn connections_that_end_together_are_not_taken_for_rejections() {
-    lab::run(|lab| {
-        let (node, _holder) = node_and_peer(lab);
-        let member = lab.host("member", &["192.168.9.151/16"]);
-        [&node, &member].into_iter().for_each(|host| serve(host, "[::]:2380"));
-        let members = ", initial_cluster: ['https://192.168.9.151:2380']";
-        let sourcepin = Sourcepin::start(&node, &config(&node, members, "inbound:"));
-        eventually("it has started", || !sourcepin.marks().is_empty());
-        let both_ways =
-            || [greet(&node, "192.168.9.151:2380"), greet(&member, "192.168.9.150:2380")];
-        let alarms = || {
-            ["sourcepin_peers{state=\"dropped\"}", "sourcepin_rejected_sources"]
-                .map(|series| sourcepin.metric(series).unwrap())
-        };
-
-        // About this many end each way when a member stops.
-        drop([(); 6].map(|()| both_ways()));
-        eventually("each has ended", || {
-            ["route", "inbound"].iter().all(|path| closes(&sourcepin, path).len() == 6)
-        });
-        for _ in 0..10 {
-            std::thread::sleep(Duration::from_millis(100));
-            assert_eq!(alarms(), [0.0, 0.0]);
-        }
-
-        eventually("connections that keep ending are reported", || {
-            both_ways();
-            alarms() == [1.0, 1.0]
-        });
     });
 }

@@ -7,4 +7,5 @@ mod capture;
 mod cluster;
 mod connections;
 mod cost;
+mod dropped;
 mod support;

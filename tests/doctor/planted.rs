@@ -118,6 +118,23 @@ fn faults_of_certificates() {
 }
 
 #[test]
+fn hangups_of_a_member_with_a_wrong_key_are_no_health_check_and_follow_from_the_key() {
+    lab::run(|lab| {
+        let trio = Trio::start(lab, Version::V3_5);
+        let host = trio.host(FAULTY);
+        fs::copy(host.path("pki/server.key"), host.path("pki/peer.key")).unwrap();
+        trio.redial();
+        eventually("its peer has logged a flood", || {
+            trio.cluster.members[HEALTHY].log().matches(r#""error":"EOF""#).count() > 100
+        });
+        trio.doctor(HEALTHY).get("port-probes").is("warning").says("certificate or key");
+        let report = trio.explain_saved();
+        let effects = &report.only("key-mismatch").on(FAULTY_NAME).effects;
+        assert!(effects.iter().any(|effect| effect.id == "port-probes"), "{report:#?}");
+    });
+}
+
+#[test]
 fn faults_of_settings() {
     lab::run(|lab| {
         let mut trio = Trio::start(lab, Version::V3_5);

@@ -236,7 +236,7 @@ impl Facts {
         there.map(|(name, _)| name).min_by_key(|name| name.is_empty())
     }
 
-    fn stored_at(&self, address: IpAddr) -> Option<&Member> {
+    pub(crate) fn stored_at(&self, address: IpAddr) -> Option<&Member> {
         let is_there = |url: &Url| !address.is_loopback() && self.address_of(url) == Some(address);
         self.members.iter().find(|member| member.peer_urls.iter().any(is_there))
     }

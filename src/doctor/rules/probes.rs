@@ -1,11 +1,11 @@
 //! Callers that connect and leave: a health check if they keep time, perhaps overload if they flood.
 
 use crate::doctor::facts::{Facts, Node};
-use crate::doctor::finding::Finding;
-use crate::doctor::finding::FindingId::PortProbes;
+use crate::doctor::finding::FindingId::{CertificateFileUnusable, KeyMismatch, PortProbes};
 use crate::doctor::finding::Severity::{Info, Warning};
+use crate::doctor::finding::{Finding, Relation};
 use crate::doctor::fixes::Remedy;
-use crate::doctor::symptom::{Event, Party, Symptom};
+use crate::doctor::symptom::{Event, Party, Side, Symptom};
 
 /// No health check is run more often, in seconds.
 const SHORTEST_PERIOD: f64 = 0.2;
@@ -19,12 +19,22 @@ pub(super) fn port_probes<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>) {
     for seen in facts.observations() {
         let Symptom::HungUp(caller) = &seen.event.symptom else { continue };
         let place = facts.place_of(seen.node);
-        let finding = if let Some(period) = period(seen.event) {
+        let is_flood = is_flood(seen.event, caller, seen.node);
+        // A member redials at a steady period too, but more often than any health check.
+        let finding = if is_flood && may_be_peer(facts, caller) {
+            let summary = format!(
+                "{caller} floods etcd with connections that it gives up in the handshake; it may be unable to load its peer certificate or key (run `sourcepin doctor` there), or etcd may be overloaded."
+            );
+            Warning
+                .finding(PortProbes, place, summary)
+                .remedy(Remedy::CheckLoad)
+                .may_follow(Relation::Anywhere, &[KeyMismatch, CertificateFileUnusable])
+        } else if let Some(period) = period(seen.event) {
             let summary = format!(
                 "{caller} connects every {period} s and hangs up: a TCP health check, harmless but for the log."
             );
             Info.finding(PortProbes, place, summary).remedy(Remedy::ProbeMetricsPort)
-        } else if is_flood(seen.event, caller, seen.node) {
+        } else if is_flood {
             let summary = format!(
                 "{caller} floods etcd with connections that it gives up before the handshake; etcd may be overloaded."
             );
@@ -38,6 +48,7 @@ pub(super) fn port_probes<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>) {
     for node in &facts.nodes {
         for logged in node.log.events.iter().filter(|it| !facts.is_current(node, it)) {
             if let Symptom::HungUp(caller) = &logged.event.symptom
+                && !(is_flood(&logged.event, caller, Some(node)) && may_be_peer(facts, caller))
                 && let Some(period) = period(&logged.event)
             {
                 let summary = format!(
@@ -63,6 +74,14 @@ fn period(event: &Event) -> Option<String> {
         (median >= SHORTEST_PERIOD && steady * 4 >= gaps.len() * 3).then_some(median)
     })?;
     Some(if period < 0.95 { format!("{period:.1}") } else { format!("{period:.0}") })
+}
+
+/// Older releases of etcd do not log which port was dialled.
+fn may_be_peer(facts: &Facts, caller: &Party) -> bool {
+    match caller.side {
+        Some(side) => side == Side::Peer,
+        None => caller.ip().is_some_and(|address| facts.stored_at(address).is_some()),
+    }
 }
 
 fn is_flood(event: &Event, caller: &Party, logger: Option<&Node>) -> bool {

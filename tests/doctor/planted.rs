@@ -316,6 +316,8 @@ fn a_running_sourcepin_names_the_unprotected_holder_with_no_log() {
         report_that("wrong-source, with the log", || trio.doctor(HEALTHY), is_found);
         let accepted = trio.streams_accepted();
         trio.cluster.remove_vip(FAULTY);
+        // A dial that had begun from the VIP would hang.
+        trio.host(FAULTY).tool("ss").args(["-K", "src", VIP]).run();
         eventually("its streams are accepted", || trio.streams_accepted() > accepted);
         trio.doctor(HEALTHY).assert_clean();
     });

@@ -19,9 +19,7 @@ pub(super) fn port_probes<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>) {
     for seen in facts.observations() {
         let Symptom::HungUp(caller) = &seen.event.symptom else { continue };
         let place = facts.place_of(seen.node);
-        let is_flood = is_flood(seen.event, caller, seen.node);
-        // A member redials at a steady period too, but more often than any health check.
-        let finding = if is_flood && may_be_peer(facts, caller) {
+        let finding = if is_peer_flood(facts, seen.event, caller, seen.node) {
             let summary = format!(
                 "{caller} floods etcd with connections that it gives up in the handshake; it may be unable to load its peer certificate or key (run `sourcepin doctor` there), or etcd may be overloaded."
             );
@@ -34,7 +32,7 @@ pub(super) fn port_probes<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>) {
                 "{caller} connects every {period} s and hangs up: a TCP health check, harmless but for the log."
             );
             Info.finding(PortProbes, place, summary).remedy(Remedy::ProbeMetricsPort)
-        } else if is_flood {
+        } else if is_flood(seen.event, caller, seen.node) {
             let summary = format!(
                 "{caller} floods etcd with connections that it gives up before the handshake; etcd may be overloaded."
             );
@@ -48,7 +46,7 @@ pub(super) fn port_probes<'a>(facts: &'a Facts, out: &mut Vec<Finding<'a>>) {
     for node in &facts.nodes {
         for logged in node.log.events.iter().filter(|it| !facts.is_current(node, it)) {
             if let Symptom::HungUp(caller) = &logged.event.symptom
-                && !(is_flood(&logged.event, caller, Some(node)) && may_be_peer(facts, caller))
+                && !is_peer_flood(facts, &logged.event, caller, Some(node))
                 && let Some(period) = period(&logged.event)
             {
                 let summary = format!(
@@ -76,12 +74,14 @@ fn period(event: &Event) -> Option<String> {
     Some(if period < 0.95 { format!("{period:.1}") } else { format!("{period:.0}") })
 }
 
-/// Older releases of etcd do not log which port was dialled.
-fn may_be_peer(facts: &Facts, caller: &Party) -> bool {
-    match caller.side {
+/// A member redials at a steady period too, but more often than any health check.
+fn is_peer_flood(facts: &Facts, event: &Event, caller: &Party, logger: Option<&Node>) -> bool {
+    let may_be_peer = match caller.side {
         Some(side) => side == Side::Peer,
+        // Older releases of etcd do not log which port was dialled.
         None => caller.ip().is_some_and(|address| facts.stored_at(address).is_some()),
-    }
+    };
+    may_be_peer && is_flood(event, caller, logger)
 }
 
 fn is_flood(event: &Event, caller: &Party, logger: Option<&Node>) -> bool {

@@ -176,7 +176,6 @@ fn a_flood_costs_counted_records_and_no_memory() {
         let heap_kib = || status_kib(sourcepin.pid(), "RssAnon");
         let before = heap_kib();
 
-        // While it is stopped, the kernel's queue overflows whatever the machine's speed.
         sourcepin.signal(Signal::SIGSTOP);
         peer.enter(|| {
             for _ in 0..CONNECTIONS {
@@ -184,6 +183,8 @@ fn a_flood_costs_counted_records_and_no_memory() {
                 listener.accept().unwrap();
             }
         });
+        // A kernel worker sends the notices, and on a busy machine it lags far behind the closes.
+        eventually("the kernel's queue overflows", || dropped_socket_notices(&node) > 0);
         sourcepin.signal(Signal::SIGCONT);
         eventually("each is recorded or counted", || {
             let dropped = sourcepin.metric("sourcepin_records_dropped_total").unwrap();

@@ -87,3 +87,14 @@ pub fn status_kib(pid: u32, field: &str) -> u64 {
     let line = status.lines().find(|line| line.starts_with(field)).unwrap();
     line.split_whitespace().nth(1).unwrap().parse().unwrap()
 }
+
+/// How many sock_diag messages the kernel has dropped on `host` because a queue was full.
+pub fn dropped_socket_notices(host: &Host) -> u64 {
+    const SOCK_DIAG: &str = "4";
+    let table = host.enter(|| std::fs::read_to_string("/proc/thread-self/net/netlink").unwrap());
+    let drops = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
+        [_, SOCK_DIAG, .., drops, _inode] => drops.parse().unwrap(),
+        _ => 0,
+    };
+    table.lines().map(drops).sum()
+}

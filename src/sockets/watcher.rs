@@ -90,7 +90,7 @@ impl SocketWatcher {
         Self { view, refresher: Arc::new(refresher), stop, task }
     }
 
-    /// Records what has happened up to now, so that the `stop` mark leaves nothing out.
+    /// Records all that the kernel has reported up to now, before the `stop` mark is written.
     pub(crate) async fn finish(self) {
         drop(self.stop);
         let _ = timeout(STOP_WAIT, self.task).await;
@@ -182,7 +182,7 @@ impl WatchLoop {
         }
     }
 
-    /// Records every connection that has opened or ended up to now.
+    /// Records every connection that is open, or whose notice has arrived.
     async fn catch_up(&mut self) {
         self.read_table().await;
         self.take_all_closes().await;

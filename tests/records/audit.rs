@@ -349,7 +349,8 @@ fn with_no_file_it_reads_this_nodes_own_records() {
 
         let mut restarted = Sourcepin::start(&node, &config);
         eventually("it has started", || !restarted.marks().is_empty());
-        let client = greet(&peer, "192.168.9.150:2379").local_addr().unwrap();
+        let open_at_the_stop = greet(&peer, "192.168.9.150:2379");
+        let client = open_at_the_stop.local_addr().unwrap();
         stop(&mut restarted);
         for (index, sourcepin) in [&killed, &restarted].into_iter().enumerate() {
             let line = |line: &str| format!("2026-01-02T03:04:05.678Z stdout F {line}\n");

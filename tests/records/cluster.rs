@@ -1,5 +1,6 @@
 //! With real etcd: who is rejected, by whom, and whether the records say so.
 
+use std::collections::HashSet;
 use std::net::SocketAddr;
 
 use lab::{ADDRESSES, Ca, Cluster, Member, Run, Sourcepin, VIP, Version};
@@ -141,6 +142,11 @@ fn has_one_record_for_each(captured: &[Dial], witness: &mut Sourcepin) {
     let dials: Vec<_> = captured.iter().filter(dialled).collect();
     let inbound: Vec<_> = captured.iter().filter(accepted).collect();
     assert!(dials.len() > 10 && inbound.len() > 20, "{captured:?}");
+    // The kernel's notices of the last connections may still be on their way.
+    eventually("each connection has been seen", || {
+        let ids: HashSet<_> = witness.records().iter().map(|it| it["id"].as_u64()).collect();
+        ids.len() >= dials.len() + inbound.len()
+    });
     stop(witness);
     for (path, captured) in [("route", dials), ("inbound", inbound)] {
         let mut expected: Vec<_> =

@@ -112,22 +112,9 @@ fn inbound_is_recorded_only_when_asked_and_only_from_the_network() {
              allow_from: ['fd00:9::/64']}]";
         let members = ", initial_cluster: ['https://192.168.9.152:2380']";
         let mut sourcepin = Sourcepin::start(&node, &config(&node, members, listener));
-        greet(&peer, "192.168.9.150:2379");
-        greet(&peer, "192.168.9.150:2380");
         wait_screen(&sourcepin, &["inbound  not recorded"]);
-        eventually("those have ended", || {
-            node.tool("ss")
-                .args(["-Htn", "sport = :2379 or sport = :2380"])
-                .output()
-                .unwrap()
-                .stdout
-                .is_empty()
-        });
         sourcepin.rewrite(&config(&node, members, &format!("inbound:\n{listener}")));
-        eventually("a mark says so", || {
-            sourcepin.marks().iter().any(|it| it["covers"]["inbound"] == true)
-        });
-        assert_eq!(closes(&sourcepin, "inbound").len(), 0);
+        wait_inbound_covered(&sourcepin, true);
 
         greet(&node, "127.0.0.1:2379");
         greet(&node, "192.168.9.150:2379");
@@ -160,8 +147,22 @@ fn inbound_is_recorded_only_when_asked_and_only_from_the_network() {
         }
         assert_eq!(sourcepin.metric("sourcepin_direct_from_vip_total"), Some(2.0));
         wait_screen(&sourcepin, &["from vip 2 direct"]);
+
+        sourcepin.rewrite(&config(&node, members, listener));
+        wait_inbound_covered(&sourcepin, false);
+        let connect = || ["192.168.9.150:2379", "192.168.9.150:2380"].map(|to| greet(&peer, to));
+        drop(connect());
+        let _still_open = connect();
+        wait_screen(&sourcepin, &["inbound  not recorded"]);
         stop(&mut sourcepin);
         assert_eq!(closes(&sourcepin, "inbound").len(), 4);
+    });
+}
+
+#[track_caller]
+fn wait_inbound_covered(sourcepin: &Sourcepin, covered: bool) {
+    eventually("the latest mark says whether `inbound` is on", || {
+        sourcepin.marks().last().is_some_and(|mark| mark["covers"]["inbound"] == covered)
     });
 }
 

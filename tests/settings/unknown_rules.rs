@@ -161,7 +161,7 @@ fn while_a_rule_is_unknown_the_listener_refuses_and_names_the_keys_that_settle_i
             ("cipher_suites", "[]"),
         ];
         assert!(keys.iter().all(|(key, _)| why.contains(&format!("`etcd.{key}`"))), "{why}");
-        assert!(sourcepin.stderr().contains("refuses connections"));
+        sourcepin.wait_output("refuses connections");
 
         let written = keys.map(|(key, value)| format!(", {key}: {value}"));
         sourcepin.rewrite(&testbed.config(&written.concat()));

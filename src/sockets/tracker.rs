@@ -40,6 +40,8 @@ struct Tracked {
     role: SocketRole,
     record: Option<SocketRecord>,
     translation: Option<Translation>,
+    /// conntrack no longer shows that translation.
+    translation_is_gone: bool,
     /// Some read of the table has shown it as a Raft stream.
     was_stream: bool,
     missing_since: Option<Instant>,
@@ -108,6 +110,7 @@ impl Tracker {
             }
         };
         table.for_each(&ports, visit).await?;
+        self.recheck_translations().await;
 
         for (socket, role) in new {
             // The kernel lists a socket twice if the table changes under the dump.
@@ -210,11 +213,23 @@ impl Tracker {
 
     /// Of the dials that are open or have just ended, one for each peer.
     pub(super) fn translations(&self) -> Vec<Translation> {
-        let open = self.open.values().filter_map(|tracked| tracked.translation);
-        let mut all: Vec<_> = open.chain(self.nat.recent()).collect();
+        let open = self.open.values().filter(|it| !it.translation_is_gone);
+        let mut all: Vec<_> =
+            open.filter_map(|it| it.translation).chain(self.nat.recent()).collect();
         all.sort();
         all.dedup_by_key(|translation| translation.peer);
         all
+    }
+
+    /// Once a node's last rule is removed, conntrack's entries stay until they expire. A new dial
+    /// with the ports of such an entry looks rewritten for that long, though it is not.
+    async fn recheck_translations(&mut self) {
+        for tracked in self.open.values_mut() {
+            let Some(Translation { seen_as, .. }) = tracked.translation else { continue };
+            let outside = self.nat.outside_source(&tracked.socket).await;
+            tracked.translation_is_gone =
+                self.nat.error().is_none() && outside.is_none_or(|it| it.ip() != seen_as);
+        }
     }
 
     async fn begin(
@@ -244,6 +259,7 @@ impl Tracker {
             role,
             record,
             translation,
+            translation_is_gone: false,
             missing_since: None,
             destroy_failed: false,
         }

@@ -29,7 +29,7 @@ fn a_healthy_member_records_every_connection_and_names_the_holder() {
         records_writes_from_the_vip(&cluster, &witness);
         let holder = sees_through_snat(&cluster);
 
-        cluster.members[0].host.nft("flush ruleset");
+        cluster.members[0].host.nft("flush chain ip nat out");
         holder.wait_ready();
         wait_screen(
             &holder,

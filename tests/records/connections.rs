@@ -2,9 +2,11 @@
 
 use std::collections::BTreeSet;
 use std::net::TcpStream;
+use std::time::Duration;
 
 use lab::{Cluster, Signal, Sourcepin, VIP, Version, assert_fields, check, eventually};
 use serde_json::{Value, json};
+use socket2::SockRef;
 
 use crate::support::*;
 
@@ -97,6 +99,38 @@ fn nat_makes_it_unready_only_while_it_rewrites_a_pinned_dial() {
         drop(rewritten);
         node.nft("flush ruleset");
         greet(&node, "[fd00:9::152]:2380");
+        sourcepin.wait_ready();
+    });
+}
+
+#[test]
+fn what_conntrack_keeps_of_a_removed_rule_does_not_leave_it_unready() {
+    lab::run(|lab| {
+        let (node, peer) = node_and_peer(lab);
+        node.ip("address add 192.168.9.99/16 dev eth0");
+        let port = peer.listen("192.168.9.152:2380");
+        node.nft(
+            "table ip nat {\n chain out {\n type nat hook postrouting priority 100\n \
+             tcp dport 2380 snat to 192.168.9.99\n}\n}",
+        );
+        node.sysctl("net.netfilter.nf_conntrack_tcp_timeout_close", "15");
+        // Both dials get the same source port.
+        node.sysctl("net.ipv4.ip_local_port_range", "40000 40000");
+        let rewritten = node.connect("192.168.9.152:2380").unwrap();
+        assert_eq!(port.accept().unwrap().1.to_string(), "192.168.9.99:40000");
+        // A reset frees the port at once.
+        SockRef::from(&rewritten).set_linger(Some(Duration::ZERO)).unwrap();
+        drop(rewritten);
+
+        // With no rules left, conntrack sees no packets, and its entries stay until they expire.
+        node.nft("flush ruleset");
+        let _direct = node.connect("192.168.9.152:2380").unwrap();
+        let (_accepted, source) = port.accept().unwrap();
+        assert_eq!(source.to_string(), "192.168.9.150:40000");
+        node.sysctl("net.ipv4.ip_local_port_range", "41000 60000");
+
+        let sourcepin = Sourcepin::spawn(&node, &config(&node, "", ""));
+        sourcepin.wait_output("a NAT rule on this node rewrites peer dials");
         sourcepin.wait_ready();
     });
 }

@@ -133,6 +133,7 @@ impl App {
             accepted_peers,
             telemetry.clone(),
         );
+        let watched = FileWatcher::start(files.clone()).await;
         // A connection that is accepted before an address is chosen could only fail.
         let _ = timeout(FIRST_PIN_WAIT, pins.changed()).await;
 
@@ -148,7 +149,7 @@ impl App {
         tokio::spawn(protection::report(config.subscribe(), admin_state.clone()));
         let mut ports = Ports::new(threads, proxy.clone(), admin_state.clone(), telemetry.clone());
         ports.apply(ports.plan(&first)).await;
-        let (watched, telemetry) = (FileWatcher::new(files.clone()), telemetry.clone());
+        let telemetry = telemetry.clone();
         Self { config, files, watched, pins, ports, proxy, sockets, admin_state, telemetry }
     }
 

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::task::spawn_blocking;
+use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
@@ -15,6 +15,8 @@ use crate::text;
 
 /// A file on a dead mount never answers.
 const LOAD_LIMIT: Duration = Duration::from_secs(10);
+/// How long a dead mount may keep the listeners from opening at the start.
+const FOLLOW_LIMIT: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(800);
 /// A certificate and its key are written one after the other.
 const SETTLE: Duration = Duration::from_millis(100);
@@ -32,13 +34,16 @@ pub(super) struct FileWatcher {
 }
 
 impl FileWatcher {
-    pub(super) fn new(files: Files) -> Self {
+    /// Returns once writes are followed, since one that begins earlier would look finished.
+    pub(super) async fn start(files: Files) -> Self {
         let writers = OpenWriters::new().inspect_err(|error| {
             warn!("cannot use inotify ({error}), so replace files by rename and not in place");
         });
         let writers = writers.ok().map(Arc::new);
         let watcher = Self { files, writers, retry_at: None, retrying: false, was_retry: false };
-        watcher.follow_writers();
+        if let Some(following) = watcher.follow_writers() {
+            let _ = timeout(FOLLOW_LIMIT, following).await;
+        }
         watcher
     }
 
@@ -119,11 +124,9 @@ impl FileWatcher {
     }
 
     /// On another thread, for the same reason as [`Self::look`].
-    fn follow_writers(&self) {
-        if let Some(writers) = self.writers.clone() {
-            let files = self.files.clone();
-            spawn_blocking(move || writers.follow(files.watched_paths()));
-        }
+    fn follow_writers(&self) -> Option<JoinHandle<()>> {
+        let (writers, files) = (self.writers.clone()?, self.files.clone());
+        Some(spawn_blocking(move || writers.follow(files.watched_paths())))
     }
 
     /// On another thread, since a dead mount would hang this one, and SIGTERM with it.

@@ -10,6 +10,7 @@ mod apply;
 mod commands;
 mod desired;
 mod error;
+mod expiry;
 mod installed;
 mod lock;
 mod lookup;

@@ -10,7 +10,7 @@ use super::lookup::{Lookup, MAIN_TABLE, Routing};
 use super::marks::{default_route_table, host_of, pin_of};
 use super::policy::{Decision, Policy, UsualDial};
 use super::regions::{self, LINK_LOCAL, Region};
-use super::table;
+use super::{expiry, table};
 use crate::node::{AddrSet, Family, Hop, Netlink, NodeAddress, Route, RouteFilter, Rule};
 
 /// With more routes than this outside the prefixes that the policy names, those are not followed.
@@ -115,6 +115,8 @@ impl Planner<'_> {
         let is_complete = others <= MAX_ROUTES;
         for (id, mut routes) in tables {
             routes.retain(|route| is_complete || named.overlaps(&route.destination));
+            let confirmed = expiry::confirm(self.netlink, id, &mut routes).await;
+            confirmed.map_err(during("read the routes"))?;
             routing.add_table(id, routes);
         }
         Ok((routing, is_complete))

@@ -5,7 +5,7 @@ use std::net::{Ipv6Addr, SocketAddrV6, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::{self, sleep};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use lab::{Ca, CertSpec, Cluster, Host, Lab, Member, Run, Sourcepin, Version, binary, eventually};
 use socket2::{Domain, Protocol, Socket, Type};
@@ -223,5 +223,29 @@ fn a_dial_fails_over_when_the_preferred_ipv6_router_expires() {
         });
         wait_source(&node, FAR[1], V6.pin);
         expire(&|| sourcepin.signal(lab::Signal::SIGKILL));
+    });
+}
+
+#[test]
+fn a_route_that_is_read_just_as_it_expires_gets_no_lasting_copy() {
+    lab::run(|lab| {
+        let (node, _peer) = holder_and_peer(lab);
+        let config = dual_config(&node, "");
+        node.ip("route add default via fe80::1 dev eth0 proto ra");
+        // Added one by one, so that at almost any moment one of them is expiring.
+        let began = Instant::now();
+        for net in (1..).take_while(|_| began.elapsed() < Duration::from_secs(2)) {
+            node.ip(&format!(
+                "route add fd77:{net:x}::/32 via fe80::2 dev eth0 proto ra expires 2"
+            ));
+        }
+        assert!(Sourcepin::once(&node, "pin", config).success());
+
+        sleep(Duration::from_millis(2100));
+        let routes = node.ip("-6 -json route show table all proto kernel");
+        let routes: Vec<serde_json::Value> = serde_json::from_str(&routes).unwrap();
+        let lasting = routes.iter().filter(|route| route["expires"].as_i64() > Some(0));
+        let gateways: Vec<_> = lasting.map(|route| &route["gateway"]).collect();
+        assert_eq!(gateways, ["fe80::1"], "{}", routing(&node));
     });
 }
